@@ -1,0 +1,89 @@
+"""Adds nodes to a graph, and remembers where each run-time size can be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.graph.control import add_placeholder
+from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.infer import infer
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.nodes import info
+
+_ACTIVE: ContextVar[Builder] = ContextVar("builder")
+
+
+def active() -> Builder:
+    return _ACTIVE.get()
+
+
+class Builder:
+    def __init__(self, graph: fx.Graph, parent: Builder | None = None) -> None:
+        self.graph, self.parent = graph, parent
+        self.meta: dict[str, Any] = {}  # given to each new node
+        self.captures: dict[fx.Node, fx.Node] = {}  # outer node: placeholder
+        self.integers: dict[Sym, fx.Node] = {}
+        self.origins: dict[Sym, tuple[fx.Node, int]] = {}
+        self.warnings: list[str] = parent.warnings if parent else []
+
+    @contextmanager
+    def activate(self) -> Iterator[Builder]:
+        """Make this the builder that `call` and the proxies' operators add to."""
+        token = _ACTIVE.set(self)
+        try:
+            yield self
+        finally:
+            _ACTIVE.reset(token)
+
+    def add(
+        self,
+        op: str,
+        target: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        known: Info | None = None,
+    ) -> fx.Node:
+        if self.parent:
+            args, kwargs = fx.map_arg((args, kwargs), self.local)
+        # Naming the node spares FX a slow search for a name.
+        node = self.graph.create_node(op, target, name="v")
+        node.args, node.kwargs = args, kwargs or {}
+        node.meta.update(self.meta)
+        node.meta["info"] = known or infer(node)
+        return node
+
+    def placeholder(self, known: Info) -> fx.Node:
+        node = self.graph.placeholder("value")
+        node.target = node.name
+        node.meta["info"] = known
+        self.note_sizes(node)
+        return node
+
+    def local(self, node: fx.Node) -> fx.Node:
+        """`node`, or the placeholder that captures it from an enclosing graph."""
+        if node.graph is self.graph:
+            return node
+        assert self.parent
+        outer = self.parent.local(node)
+        if outer not in self.captures:
+            self.captures[outer] = add_placeholder(self.graph, outer)
+        return self.captures[outer]
+
+    def note_sizes(self, node: fx.Node) -> None:
+        """Sizes are read from the first tensor that has them, which frees the rest."""
+        if info(node).is_tensor:
+            for axis, dim in enumerate(info(node).shape or ()):
+                if isinstance(dim, Sym) and not self.origin(dim):
+                    self.origins[dim] = node, axis
+
+    def origin(self, dim: Sym) -> tuple[fx.Node, int] | None:
+        return self.origins.get(dim) or (self.parent and self.parent.origin(dim))
+
+    def integer(self, dim: Sym) -> fx.Node | None:
+        """The host node that already has this value."""
+        return self.integers.get(dim) or (self.parent and self.parent.integer(dim))

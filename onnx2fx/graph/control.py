@@ -1,0 +1,91 @@
+"""Control flow nodes.
+
+Each keeps its nested graphs in `meta["bodies"]`, and ends its arguments with one list
+per body of the outer values that it captures. A body's placeholders are its own
+parameters and then those captures. The node's value is always a tuple.
+
+The functions here say what the nodes mean, and `to_fx` runs them. The generated file
+has Python's own `if` and `for` in their place.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.graph.nodes import bodies, info, placeholders
+
+Body = Callable[..., tuple[Any, ...]]
+
+
+def branch(
+    condition: Any,
+    then_captures: Sequence[Any],
+    else_captures: Sequence[Any],
+    *,
+    bodies: Sequence[Body],
+) -> tuple[Any, ...]:
+    return bodies[0](*then_captures) if condition else bodies[1](*else_captures)
+
+
+def loop(
+    trips: int | None,
+    conditional: bool,
+    carried: Sequence[Any],
+    gathered: int,
+    captures: Sequence[Any],
+    *,
+    bodies: Sequence[Body],
+) -> tuple[Any, ...]:
+    """Run `body(trip, *carried, *captures)`, which gives `(*carried, *items)`.
+
+    Returns the last carried values, then a list of each of the `gathered` items.
+    If `conditional`, the first carried value must be true for a trip to start.
+    """
+    lists: list[list[Any]] = [[] for _ in range(gathered)]
+    for trip in itertools.count() if trips is None else range(trips):
+        if conditional and not carried[0]:
+            break
+        values = bodies[0](trip, *carried, *captures)
+        carried, items = values[: len(carried)], values[len(carried) :]
+        for collected, item in zip(lists, items, strict=True):
+            collected.append(item)
+    return (*carried, *lists)
+
+
+def captures(node: fx.Node, body: fx.Graph) -> dict[fx.Node, Any]:
+    """The outer value behind each of `body`'s captured placeholders."""
+    outer: Any = node.args[_position(node, body)]
+    inner = placeholders(body)
+    return dict(zip(inner[len(inner) - len(outer) :], outer, strict=True))
+
+
+def capture(node: fx.Node, body: fx.Graph, outer: fx.Node) -> fx.Node:
+    """A placeholder through which `body` can read `outer`."""
+    known = captures(node, body)
+    for placeholder, value in known.items():
+        if value is outer:
+            return placeholder
+    node.update_arg(_position(node, body), [*known.values(), outer])
+    return add_placeholder(body, outer)
+
+
+def add_placeholder(graph: fx.Graph, like: fx.Node) -> fx.Node:
+    """A new last parameter of `graph`, for the value of another graph's node."""
+    first = next((node for node in graph.nodes if node.op != "placeholder"), None)
+    with (
+        graph.inserting_before(first) if first else graph.inserting_after(_last(graph))
+    ):
+        placeholder = graph.placeholder("value")
+    placeholder.target = placeholder.name
+    placeholder.meta["info"] = info(like)
+    return placeholder
+
+
+def _last(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(reversed(graph.nodes)), None)
+
+
+def _position(node: fx.Node, body: fx.Graph) -> int:
+    return len(node.args) - len(bodies(node)) + bodies(node).index(body)

@@ -1,0 +1,18 @@
+"""A `torch.nn` layer, described without being built."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from onnx2fx.reader.stored import Stored
+
+
+@dataclass(eq=False)
+class Layer:
+    """One instance. Nodes that share a `Layer` share its weights."""
+
+    cls: type[nn.Module]
+    # Constructor arguments by name, in order. Defaults are left out when printing.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Stored] = field(default_factory=dict)  # its whole state dict

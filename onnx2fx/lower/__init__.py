@@ -1,0 +1,31 @@
+"""Stage 2: each ONNX node becomes `torch.fx` nodes."""
+
+from torch import fx
+
+from onnx2fx.graph.builder import Builder
+from onnx2fx.graph.coerce import as_tensor
+from onnx2fx.graph.nodes import remove_dead_code
+from onnx2fx.graph.program import Program
+from onnx2fx.graph.types import declared_info
+from onnx2fx.graph.values import Tensor, Value
+from onnx2fx.lower.roles import mark_learned
+from onnx2fx.lower.support import check_support
+from onnx2fx.lower.walk import lower_graph
+from onnx2fx.reader.model import Model
+
+
+def lower(model: Model) -> Program:
+    builder = Builder(fx.Graph())
+    builder.warnings += check_support(model)
+    mark_learned(model.graph)
+    with builder.activate():
+        inputs: list[Value] = []
+        for port in model.graph.inputs:
+            inputs.append(
+                Tensor(builder.placeholder(declared_info(port))).named(port.name)
+            )
+        outputs = lower_graph(model.graph, {}, inputs)
+        builder.meta = {}
+        builder.graph.output(tuple(as_tensor(value).node for value in outputs))
+    remove_dead_code(builder.graph)
+    return Program(model, builder.graph, list(dict.fromkeys(builder.warnings)))

@@ -1,0 +1,41 @@
+"""Imports generated source that was never written to disk."""
+
+import hashlib
+import linecache
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from onnx2fx.reader.stored import Stored
+
+
+def import_source(code: str) -> ModuleType:
+    name = f"onnx2fx_generated_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = f"{name}.py"
+        # Tracebacks, `inspect` and torch.compile all look the source up here.
+        lines = code.splitlines(keepends=True)
+        linecache.cache[module.__file__] = (len(code), None, lines, module.__file__)
+        exec(compile(code, module.__file__, "exec"), module.__dict__)
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def instantiate(code: str, tensors: Mapping[str, Stored]) -> nn.Module:
+    with torch.device("meta"):
+        model: nn.Module = import_source(code).Model()
+    state = {name: owned_copy(stored) for name, stored in tensors.items()}
+    model.load_state_dict(state, assign=True)
+    return model.eval()
+
+
+def owned_copy(stored: Stored) -> torch.Tensor:
+    """The tensor in memory of its own, which training may change."""
+    tensor = stored.read()
+    return (
+        tensor if stored.extent else tensor.clone(memory_format=torch.contiguous_format)
+    )

@@ -1,0 +1,33 @@
+"""The stages, in order."""
+
+from dataclasses import dataclass
+
+from onnx2fx.codegen import print_file
+from onnx2fx.graph.program import Program
+from onnx2fx.lower import lower
+from onnx2fx.options import Options
+from onnx2fx.reader.model import Model
+from onnx2fx.reader.stored import Stored
+from onnx2fx.rules import rewrite
+from onnx2fx.structure import design
+
+
+@dataclass(frozen=True)
+class Translation:
+    code: str
+    tensors: dict[str, Stored]  # the state dict, not yet read
+    warnings: list[str]
+
+
+def to_program(model: Model, options: Options) -> Program:
+    """One flat FX graph of torch calls, simplified and fused."""
+    program = lower(model)
+    rewrite(program, options)
+    return program
+
+
+def translate(model: Model, title: str, options: Options) -> Translation:
+    """`title` is what the generated docstring calls the model."""
+    program = to_program(model, options)
+    layout = design(program, flat=options.flat)
+    return Translation(print_file(layout, title), layout.tensors, program.warnings)

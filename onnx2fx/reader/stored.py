@@ -1,0 +1,80 @@
+"""Tensors that a model stores, as recipes that are read only when needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A run of bytes in a file."""
+
+    path: Path
+    offset: int
+    length: int
+
+    def read(self) -> torch.Tensor:
+        data = torch.empty(self.length, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(memoryview(data.numpy())) != self.length:
+                raise OSError(f"{self.path} has shrunk since it was opened")
+        return data
+
+
+@dataclass(eq=False)
+class Stored:
+    """An initializer, a Constant node's value, or something computed from those."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+    narrow: int | None = None  # the ONNX type, where `dtype` is a widened one
+    extent: Extent | None = None  # set where these bytes are exactly the tensor
+    initializer: bool = False
+    learned: bool = False
+    copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, name: str = "") -> Stored:
+        return cls(name, tensor.dtype, tuple(tensor.shape), lambda: tensor)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def root(self) -> Stored:
+        """The tensor at the head of a chain of Identity nodes."""
+        return self.copy_of or self
+
+    @cached_property
+    def transposed(self) -> Stored:
+        """This matrix transposed: always the same object, so that ties survive."""
+        result = self.derive(lambda matrix: matrix.T, self.shape[::-1])
+        result.copy_of = self.copy_of and self.copy_of.transposed
+        return result
+
+    def derive(
+        self,
+        recipe: Callable[[torch.Tensor], torch.Tensor],
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+    ) -> Stored:
+        """The same weight in another layout. `recipe` runs when it is written."""
+        return Stored(
+            self.name,
+            dtype or self.dtype,
+            shape,
+            lambda: recipe(self.read()),
+            narrow=None if dtype else self.narrow,
+            initializer=self.initializer,
+            learned=self.learned,
+        )

@@ -1,0 +1,21 @@
+"""Property-based tests are seeded and quick; `--long` runs many more examples."""
+
+import torch
+from hypothesis import HealthCheck, settings
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the exhaustive variants")
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+    settings.register_profile(
+        "onnx2fx",
+        max_examples=500 if config.getoption("--long") else 25,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("onnx2fx")
