@@ -33,7 +33,7 @@ def convert(
     **options: Any,
 ) -> Result:
     """Write `name.py` and `name.safetensors` into `out_dir`."""
-    translation = pipeline.translate(read(source), _title(source), Options(**options))
+    translation = pipeline.translate(read(source), _title(source), Options.of(options))
     stem = module_name(name or Path(_title(source)).stem)
     module_path = Path(out_dir) / f"{stem}.py"
     weights_path = output.write(translation, module_path, force)
@@ -44,13 +44,13 @@ def load(
     source: Source, device: str | torch.device | None = None, **options: Any
 ) -> nn.Module:
     """The module that `convert` would write, imported and in eval mode."""
-    translation = pipeline.translate(read(source), _title(source), Options(**options))
+    translation = pipeline.translate(read(source), _title(source), Options.of(options))
     return instantiate(translation.code, translation.tensors).to(device)
 
 
 def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     """The model as one flat, runnable FX graph."""
-    program = pipeline.to_program(read(source), Options(**options))
+    program = pipeline.to_program(read(source), Options.of(options))
     return graph_module(design(program, flat=True))
 
 

@@ -15,3 +15,7 @@ class UnsupportedError(Error):
 
 class OutputError(Error):
     """The generated files can't or mustn't be written."""
+
+
+class UsageError(Error):
+    """The arguments are wrong, whatever the models hold."""
