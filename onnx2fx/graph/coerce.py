@@ -49,7 +49,9 @@ def numbers_in(stored: Stored) -> list[Any]:
     """The elements as literals that give the same bits back."""
     items = stored.read().reshape(-1).tolist()
     if stored.dtype.is_floating_point and stored.dtype != torch.float64:
-        return list(map(shortest, items))
+        # The short form of the largest float is a little larger, which torch refuses.
+        largest = torch.finfo(stored.dtype).max
+        return [item if abs(item) == largest else shortest(item) for item in items]
     return items
 
 

@@ -1,10 +1,12 @@
 """Elementwise operators of two or more operands."""
 
+import functools
 import operator
 from typing import Any
 
 import torch
 
+from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.broadcasting import as_literal, operands
 from onnx2fx.ops.registry import op
@@ -17,6 +19,9 @@ _OPERATORS = {
     "And": operator.and_,
     "Or": operator.or_,
     "Xor": operator.xor,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
     "Equal": operator.eq,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
@@ -63,3 +68,50 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     # With two numbers, torch would pick the dtype itself.
     first = simplest(a, b) if isinstance(second, Tensor) else a
     return call(torch.where, condition, first, second)
+
+
+@op("Min", "Max")
+def extreme(*inputs: Tensor, node: Node) -> Tensor:
+    function, bound = (
+        (torch.minimum, "max") if node.op == "Min" else (torch.maximum, "min")
+    )
+
+    def pair(a: Tensor, b: Tensor) -> Tensor:
+        left, right = operands(a, b)
+        if isinstance(left, Tensor) and isinstance(right, Tensor):
+            return call(function, left, right)
+        x, number = (left, right) if isinstance(left, Tensor) else (right, left)
+        return call("clamp", x, **{bound: number})
+
+    return functools.reduce(pair, inputs)
+
+
+@op("Sum")
+def sum_(*inputs: Tensor) -> Tensor:
+    return functools.reduce(lambda a, b: call(operator.add, *operands(a, b)), inputs)
+
+
+@op("Mean")
+def mean(*inputs: Tensor) -> Tensor:
+    return sum_(*inputs) / len(inputs) if len(inputs) > 1 else inputs[0]
+
+
+@op("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    divisor = as_literal(b, beside=a)
+    divisor = b if divisor is None else divisor
+    if fmod:
+        return call(torch.fmod, a, divisor)
+    result = call(operator.mod, a, divisor)
+    if a.dtype.is_floating_point:  # a zero too has the divisor's sign
+        return result.copysign(divisor).like(result)
+    return result
+
+
+@op("BitShift")
+def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise InvalidModelError(f"direction can't be {direction!r}")
+    count = as_literal(b, beside=a)
+    shift = operator.lshift if direction == "LEFT" else operator.rshift
+    return call(shift, a, b if count is None else count)

@@ -62,6 +62,15 @@ class Stored:
         result.copy_of = self.copy_of and self.copy_of.transposed
         return result
 
+    @cached_property
+    def flattened(self) -> Stored:
+        """This tensor as a vector: always the same object, so that ties survive."""
+        if len(self.shape) == 1:
+            return self
+        result = self.derive(torch.flatten, (self.numel,))
+        result.copy_of = self.copy_of and self.copy_of.flattened
+        return result
+
     def derive(
         self,
         recipe: Callable[[torch.Tensor], torch.Tensor],

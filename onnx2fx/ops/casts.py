@@ -1,0 +1,91 @@
+"""Conversions between element types."""
+
+import torch
+from onnx import TensorProto as T
+
+from onnx2fx.errors import InvalidModelError
+from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ops.registry import op
+from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES, bit_width, torch_dtype
+from onnx2fx.runtime import casts
+
+# The bits of the exponent and of the mantissa.
+_MINIFLOATS: dict[int, tuple[int, int]] = {
+    T.FLOAT4E2M1: (2, 1),
+    T.FLOAT6E2M3: (2, 3),
+    T.FLOAT6E3M2: (3, 2),
+}
+
+
+def elem_type(x: Tensor) -> int:
+    """The ONNX type of `x`."""
+    return x.info.narrow or ONNX_TYPES[x.dtype]
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+@op("Cast")
+def cast(
+    x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    to = T.DataType.Value(to.upper()) if isinstance(to, str) else to
+    dtype = torch_dtype(to)
+    if x.info.dtype is not None and to == elem_type(x):
+        return x
+    if to in _MINIFLOATS:
+        y = call(casts.to_minifloat, _wide_float(x), *_MINIFLOATS[to])
+    elif to in NARROW:
+        y = call(casts.wrap_to_bits, x, bit_width(to), signed=dtype.is_signed)
+    elif is_float8(dtype):
+        y = _to_float8(_wide_float(x), dtype, bool(saturate), round_mode)
+    else:
+        # A call even where a widened type already has this dtype: it is a new value.
+        return call("to", x, dtype)
+    return y.typed(dtype, x.shape, narrow=to if to in NARROW else None)
+
+
+@op("CastLike")
+def cast_like(
+    x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return cast(x, to=elem_type(like), saturate=saturate, round_mode=round_mode)
+
+
+@op("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    source, dtype, bits = elem_type(x), torch_dtype(to), bit_width(to)
+    if bit_width(source) != bits:
+        raise InvalidModelError(f"can't read {bit_width(source)} bits as {bits} bits")
+    if source == to:
+        return x
+    if to not in NARROW:
+        return x.view(dtype).like(x).typed(dtype)
+    y = x
+    if source in _MINIFLOATS:
+        y = call(casts.minifloat_to_bits, y, *_MINIFLOATS[source])
+    if to in _MINIFLOATS:
+        y = call(casts.minifloat_from_bits, y, *_MINIFLOATS[to])
+    else:
+        y = call(casts.wrap_to_bits, y, bits, signed=dtype.is_signed)
+    return y.typed(dtype, x.shape, narrow=to)
+
+
+def _wide_float(x: Tensor) -> Tensor:
+    return x if x.info.dtype == torch.float64 else x.to(torch.float32)
+
+
+def _to_float8(
+    x: Tensor, dtype: torch.dtype, saturate: bool, round_mode: str
+) -> Tensor:
+    if dtype == torch.float8_e8m0fnu:
+        if round_mode not in ("up", "down", "nearest"):
+            raise InvalidModelError(f"round_mode can't be {round_mode!r}")
+        return call(casts.to_power_of_two, x, round_mode, saturate=saturate)
+    if saturate:
+        largest = torch.finfo(dtype).max
+        return x.clamp(-largest, largest).to(dtype)
+    if dtype == torch.float8_e4m3fn:
+        return call(casts.to_float8_unsaturated, x)
+    return x.to(dtype)
