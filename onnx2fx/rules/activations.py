@@ -1,0 +1,76 @@
+"""Activation functions that exporters spell out."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+
+from onnx2fx.graph.values import Tensor, call
+from onnx2fx.rules.engine import Rules
+from onnx2fx.rules.pattern import Pattern, either, over, product
+
+RULES = Rules()
+
+
+def _gated(x: Pattern, odd: Pattern) -> Pattern:
+    """`x * (1 + odd) / 2`"""
+    gate = 1 + odd
+    halved = either(x / 2 * gate, x * (gate / 2), x * gate / 2, x * (0.5 + 0.5 * odd))
+    return either(product(x, gate, 0.5), halved)
+
+
+def _cubic(x: Pattern) -> Pattern:
+    scale, weight = math.sqrt(2 / math.pi), 0.044715
+    square = either(x**2, x * x)
+    cube = either(weight * either(x**3, square * x), weight * x * x * x)
+    factor = 1 + either(weight * square, weight * x * x)
+    return either(scale * (x + cube), product(scale, x, factor))
+
+
+def _floating(function: Any, x: Tensor, **settings: Any) -> Tensor | None:
+    dtype = x.info.dtype
+    return call(function, x, **settings) if dtype and dtype.is_floating_point else None
+
+
+@RULES.add(lambda x: _gated(x, over(x, math.sqrt(2)).erf()), anchor="erf")
+def gelu(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x)
+
+
+@RULES.add(lambda x: _gated(x, _cubic(x).tanh()), anchor="tanh")
+def gelu_tanh(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x, approximate="tanh")
+
+
+@RULES.add(lambda x: x * x.sigmoid(), anchor="sigmoid")
+def silu(x: Tensor) -> Tensor | None:
+    return _floating(F.silu, x)
+
+
+@RULES.add(lambda x: x * x.softplus().tanh(), anchor="tanh")
+def mish(x: Tensor) -> Tensor | None:
+    return _floating(F.mish, x)
+
+
+@RULES.add(lambda x: either(x.clamp(0, 6), x.relu().clamp(None, 6)))
+def relu6(x: Tensor) -> Tensor | None:
+    return _floating(F.relu6, x)
+
+
+@RULES.add(lambda x: x.clamp(0, None))
+def relu(x: Tensor) -> Tensor | None:
+    return _floating(F.relu, x)
+
+
+@RULES.add(lambda x: either(over((x + 3).relu6(), 6), (over(x, 6) + 0.5).clamp(0, 1)))
+def hardsigmoid(x: Tensor) -> Tensor | None:
+    return _floating(F.hardsigmoid, x)
+
+
+@RULES.add(
+    lambda x: either(
+        x * x.hardsigmoid(), over(x * (x + 3).relu6(), 6), over(x, 6) * (x + 3).relu6()
+    )
+)
+def hardswish(x: Tensor) -> Tensor | None:
+    return _floating(F.hardswish, x)

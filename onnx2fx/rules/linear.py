@@ -1,0 +1,58 @@
+"""Matrix products with a weight."""
+
+from typing import Any
+
+import torch.nn.functional as F
+
+from onnx2fx.graph.values import Tensor, call
+from onnx2fx.rules.engine import Rules, inputs_of
+from onnx2fx.rules.pattern import either
+from onnx2fx.rules.views import axis_order
+from onnx2fx.rules.weights import behind_views, per_feature
+
+RULES = Rules()
+# For after the weights have taken on their layers' layouts.
+LEFTOVERS = Rules()
+
+
+@RULES.add(lambda x, w: x @ w)
+def linear(x: Tensor, w: Tensor) -> Tensor | None:
+    data = behind_views(w)
+    if data is None or not data.learned or w.rank != 2:
+        return None
+    return call(F.linear, x, w.transpose(0, 1))
+
+
+@RULES.add(lambda x, w, b: x.linear(w, None) + b, anchor="linear")
+def bias(x: Tensor, w: Tensor, b: Tensor) -> Tensor | None:
+    if w.rank != 2 or not isinstance(features := w.dim_at(0), int):
+        return None
+    vector = per_feature(b, [features], 0, x.rank or 1)
+    return None if vector is None else call(F.linear, x, w, vector)
+
+
+@RULES.add(
+    lambda x, rows, w, b, sizes: (
+        either(x.reshape(rows), x.flatten(0, rows)).linear(w, b).reshape(sizes)
+    ),
+    anchor="linear",
+)
+def on_any_rank(x: Tensor, w: Tensor, b: Any, sizes: Any, root: Tensor) -> Any:
+    """Gemm takes only matrices, so exporters flatten its input and restore it after."""
+    if not x.shape or w.rank != 2 or x.dim_at(-1) != w.dim_at(1):
+        return None
+    if not root.shape or root.shape[:-1] != x.shape[:-1]:
+        return None
+    if b is None:
+        return call(F.linear, x, w)
+    return call(F.linear, x, w, b) if b.rank == 1 else None
+
+
+@LEFTOVERS.add(lambda x, w, b: x.linear(w, b))
+def plain_product(x: Tensor, w: Tensor, b: Any) -> Tensor | None:
+    """A weight that is also used the other way round stays as it is stored."""
+    args = inputs_of(w, "transpose", "permute")
+    if args is None or axis_order(w.node) != (1, 0):
+        return None
+    y: Tensor = x @ args[0]
+    return y if b is None else y + b

@@ -1,0 +1,58 @@
+"""Shares common subexpressions, and gives each use of a stored tensor its own node."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.graph.coerce import MAX_HOST_ITEMS
+from onnx2fx.graph.nodes import bodies, op_name, stored
+from onnx2fx.reader.stored import Stored
+from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
+
+
+def share_subexpressions(graph: fx.Graph) -> None:
+    seen: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if not op_name(node) or node.meta.get("random") or bodies(node):
+            continue
+        if is_in_place(node) or is_mutated(node):
+            continue
+        key = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
+        if (first := seen.setdefault(key, node)) is not node:
+            substitute(node, first)
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, fx.Node):
+        return _stored_key(data) if (data := stored(value)) else value
+    if isinstance(value, slice):
+        return slice, _key((value.start, value.stop, value.step))
+    if isinstance(value, tuple | list):
+        return isinstance(value, list), *map(_key, value)
+    # Python takes 1, 1.0 and True for equal, and so 0.0 and -0.0.
+    if isinstance(value, int | float):
+        return type(value), repr(value)
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _stored_key(data: Stored) -> Hashable:
+    """Exporters repeat a small Constant node wherever they need it."""
+    if data.learned or data.initializer or not 0 < data.numel <= MAX_HOST_ITEMS:
+        return data
+    raw = data.read().flatten().clone(memory_format=torch.contiguous_format)
+    return data.dtype, data.shape, bytes(raw.view(torch.uint8).tolist())
+
+
+def separate_stored(graph: fx.Graph) -> None:
+    """Put a `get_attr` of its own just before each user, and in the user's module."""
+    for node in list(filter(stored, graph.nodes)):
+        for user in list(node.users):
+            with graph.inserting_before(user):
+                copy = graph.create_node("get_attr", node.target, name="v")
+            copy.meta.update(node.meta)
+            if "source" in user.meta:
+                copy.meta["source"] = user.meta["source"]
+            user.replace_input_with(node, copy)
+        graph.erase_node(node)
