@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 from onnx2fx.errors import Error
 
 if TYPE_CHECKING:
+    from onnx2fx import backend
     from onnx2fx.api import convert, load, to_fx
 
 __version__ = "0.1.0"
-__all__ = ["Error", "convert", "load", "to_fx"]
+__all__ = ["Error", "backend", "convert", "load", "to_fx"]
 
 # Imported on first use, so that `onnx2fx --help` doesn't wait for torch.
 _HOMES = {"convert": "api", "load": "api", "to_fx": "api"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module("onnx2fx.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'onnx2fx' has no attribute {name!r}")
     return getattr(import_module(f"onnx2fx.{_HOMES[name]}"), name)
