@@ -6,6 +6,7 @@ from onnx2fx.codegen import print_file
 from onnx2fx.graph.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
+from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules import rewrite
@@ -21,6 +22,7 @@ class Translation:
 
 def to_program(model: Model, options: Options) -> Program:
     """One flat FX graph of torch calls, simplified and fused."""
+    load_plugins(options.plugin)
     program = lower(model)
     rewrite(program, options)
     return program

@@ -54,6 +54,11 @@ def loop(
     return (*carried, *lists)
 
 
+def fail(message: str) -> Any:
+    """The whole of a branch that can't run. Prints as `raise`."""
+    raise RuntimeError(message)
+
+
 def captures(node: fx.Node, body: fx.Graph) -> dict[fx.Node, Any]:
     """The outer value behind each of `body`'s captured placeholders."""
     outer: Any = node.args[_position(node, body)]

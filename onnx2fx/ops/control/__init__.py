@@ -1,0 +1,1 @@
+"""Control flow: each subgraph becomes a nested FX graph (see `graph.control`)."""
