@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import onnx2fx
-from onnx2fx.cli import convert
+from onnx2fx.cli import convert, inspect, verify
 
 # Each has `add_parser(commands)`, which sets `run` to a function giving the exit status.
-_COMMANDS = (convert,)
+_COMMANDS = (convert, verify, inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,87 @@
+"""`onnx2fx inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnx2fx.errors import Error
+
+if TYPE_CHECKING:
+    from onnx2fx.inspection import Summary, Value
+
+_MAX_FILES = 5  # some exporters write a file for each weight
+
+
+def add_parser(commands: Any) -> None:
+    summary = "describe a model, and list what can't be converted"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE_OR_FILE",
+        help="import this first, to register custom operators; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print the facts as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from onnx2fx.inspection import inspect
+    from onnx2fx.plugins import load_plugins
+
+    try:
+        load_plugins(arguments.plugin)
+        summary = inspect(arguments.model)
+    except Error as error:
+        if arguments.json:
+            print(json.dumps({"error": str(error)}))
+        raise
+    print(json.dumps(summary.to_json(), indent=2) if arguments.json else _text(summary))
+    return int(bool(summary.unsupported or summary.problems))
+
+
+def _text(summary: Summary) -> str:
+    files = [
+        f"{file.location} ({'unusable' if file.bytes is None else _size(file.bytes)})"
+        for file in summary.external_files
+    ]
+    if len(files) > _MAX_FILES:
+        total = _size(sum(file.bytes or 0 for file in summary.external_files))
+        files[_MAX_FILES:] = [f"and {len(files) - _MAX_FILES} more, {total} in all"]
+    # Wrapping must not part an operator from its count.
+    ops = " ".join(f"{op}\0{count}," for op, count in summary.ops.items()).rstrip(",")
+    rows = {
+        "producer": [summary.producer or "unknown"],
+        "opsets": [
+            ", ".join(f"{k} {version}" for k, version in summary.opsets.items())
+        ],
+        "inputs": list(map(_signature, summary.inputs)),
+        "outputs": list(map(_signature, summary.outputs)),
+        "parameters": [f"{summary.parameters:,}"],
+        "data files": files,
+        "nodes": [f"{summary.nodes:,}"],
+        "operators": [line.replace("\0", " ") for line in textwrap.wrap(ops, 74)],
+        "unsupported": [*map(str, summary.unsupported), *summary.problems],
+    }
+    return "\n".join(
+        f"{'' if index else title:13}{line if line.isprintable() else repr(line)[1:-1]}"
+        for title, lines in rows.items()
+        for index, line in enumerate(lines or ["none"])
+    )
+
+
+def _signature(value: Value) -> str:
+    shape = "of any shape"
+    if value.shape is not None:
+        shape = f"[{', '.join(map(str, value.shape))}]"
+    return f"{value.name}: {value.type} {shape}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} bytes"

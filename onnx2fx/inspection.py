@@ -1,0 +1,147 @@
+"""Describes an ONNX file without reading its weights."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from onnx2fx.errors import Error, InvalidModelError
+from onnx2fx.graph.types import declared_info
+from onnx2fx.lower.support import Unsupported, unsupported_ops
+from onnx2fx.reader.external import DataFiles
+from onnx2fx.reader.model import Model
+from onnx2fx.reader.parse import parse_model
+from onnx2fx.reader.protos import all_nodes, all_tensors
+from onnx2fx.reader.stored import Extent
+from onnx2fx.reader.wire import load_without_weights
+
+_NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    type: str
+    shape: list[int | str] | None  # None is an unknown rank
+
+
+@dataclass(frozen=True)
+class DataFile:
+    location: str
+    bytes: int | None  # None if it can't be used
+
+
+@dataclass(frozen=True)
+class Summary:
+    producer: str
+    ir_version: int
+    opsets: dict[str, int]
+    inputs: list[Value]
+    outputs: list[Value]
+    parameters: int  # the numbers in stored tensors, less scalars, shapes and masks
+    external_files: list[DataFile]
+    nodes: int
+    ops: dict[str, int]
+    unsupported: list[Unsupported]
+    problems: list[str]  # anything else that would stop a conversion
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class _LenientFiles(DataFiles):
+    """Notes a missing or short data file, where converting would stop at it."""
+
+    def __init__(self, model: Path, embedded: dict[str, Extent]) -> None:
+        super().__init__(model, embedded)
+        self.sizes: dict[str, int | None] = {}
+        self.problems: dict[str, str] = {}
+
+    def locate(self, proto: TensorProto, name: str, length: int) -> Extent:
+        location = {e.key: e.value for e in proto.external_data}.get("location", "")
+        try:
+            extent = super().locate(proto, name, length)
+        except InvalidModelError as error:
+            self.problems.setdefault(location, str(error))
+            self.sizes.setdefault(location, None)
+            return Extent(Path(), 0, length)
+        self.sizes[location] = self.sizes.get(location) or extent.path.stat().st_size
+        return extent
+
+
+def inspect(path: Path) -> Summary:
+    try:
+        proto, embedded = load_without_weights(path)
+    except OSError as error:
+        raise InvalidModelError(f"can't read the file: {error.strerror}") from error
+    except (DecodeError, ValueError) as error:
+        raise InvalidModelError("not an ONNX file, or cut short") from error
+    if not proto.HasField("graph"):
+        raise InvalidModelError("not an ONNX model: it has no graph")
+    files = _LenientFiles(path, embedded)
+    problems, unsupported = [], []
+    ops = [(node.domain, node.op_type) for node in all_nodes(proto)]
+    try:
+        model = parse_model(proto, files)
+        ops = [(node.domain, node.op) for node in model.graph.all_nodes()]
+        unsupported, problems = unsupported_ops(model), _input_problems(model)
+    except Error as error:
+        problems.append(str(error))
+    names = [".".join(filter(None, op)) for op in ops if op != ("", "Constant")]
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    return Summary(
+        producer=f"{proto.producer_name} {proto.producer_version}".strip(),
+        ir_version=proto.ir_version,
+        opsets={each.domain or "ai.onnx": each.version for each in proto.opset_import},
+        inputs=[_value(v) for v in proto.graph.input if v.name not in stored],
+        outputs=[_value(v) for v in proto.graph.output],
+        parameters=sum(
+            count
+            for tensor in all_tensors(proto)
+            if (count := math.prod(tensor.dims)) > 1
+            and tensor.data_type not in _NOT_WEIGHTS
+        ),
+        external_files=[
+            DataFile(*item) for item in files.sizes.items() if item[0] not in embedded
+        ],
+        nodes=len(names),
+        ops=dict(Counter(sorted(names)).most_common()),
+        unsupported=unsupported,
+        problems=[*problems, *files.problems.values()],
+    )
+
+
+def _input_problems(model: Model) -> list[str]:
+    problems = []
+    for port in model.graph.inputs:
+        try:
+            declared_info(port)
+        except Error as error:
+            problems.append(str(error))
+    return problems
+
+
+def _value(value: onnx.ValueInfoProto) -> Value:
+    proto, template = value.type, "{}"
+    while (kind := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        template = template.format(f"{str(kind).removesuffix('_type')}({{}})")
+        proto = getattr(proto, str(kind)).elem_type
+    tensor = proto.tensor_type
+    name = str(kind or "unknown").removesuffix("_type")
+    if tensor.elem_type and tensor.elem_type in TensorProto.DataType.values():
+        name = TensorProto.DataType.Name(tensor.elem_type).lower()
+        name = {"float": "float32", "double": "float64"}.get(name, name)
+    shape = [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    ]
+    return Value(
+        value.name, template.format(name), shape if tensor.HasField("shape") else None
+    )

@@ -1,0 +1,162 @@
+"""Runs the ONNX model under onnxruntime, with its optimisations off."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from onnx2fx.errors import Error
+from onnx2fx.reader import Source
+from onnx2fx.reader.dtypes import ONNX_TYPES
+from onnx2fx.reader.model import Model
+from onnx2fx.reader.protos import all_tensors
+from onnx2fx.reader.tensors import from_numpy
+
+Feeds = Mapping[str, Any]
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class OracleError(Error):
+    """onnxruntime is missing, or can't run the model."""
+
+
+def import_onnxruntime() -> ModuleType:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise OracleError(
+            "verifying needs onnxruntime; install it with `pip install onnxruntime`"
+        ) from error
+    module: ModuleType = onnxruntime
+    return module
+
+
+class Oracle:
+    """Holds a session only while it is needed, as each has a copy of the weights."""
+
+    def __init__(self, source: Source, model: Model) -> None:
+        self.source, self.model = source, model
+        self._session: Any = None
+
+    def open(self) -> None:
+        self._session = self._session or _session(*self._proto())
+
+    def close(self) -> None:
+        self._session = None
+
+    def outputs(self, feeds: Feeds) -> list[Any]:
+        self.open()
+        return _run(self._session, None, feeds)
+
+    def values(self, names: Sequence[str], feeds: Feeds) -> dict[str, Any]:
+        """Intermediate values. Those inside subgraphs are out of reach, and left out."""
+        proto, folder = self._proto()
+        _inline_functions(proto, self.model)
+        reachable = {name for node in proto.graph.node for name in node.output}
+        names = [name for name in names if name in reachable]
+        if not names:
+            return {}
+        declared = {output.name for output in proto.graph.output}
+        for name in names:
+            if name not in declared:
+                proto.graph.output.add(name=name)
+        values = _run(_session(proto, folder), names, feeds)
+        return dict(zip(names, values, strict=True))
+
+    def _proto(self) -> tuple[onnx.ModelProto, Path | None]:
+        """A copy to edit, and the folder of its external data, which stays on disk."""
+        if isinstance(self.source, onnx.ModelProto):
+            return onnx.ModelProto.FromString(self.source.SerializeToString()), None
+        path = Path(self.source)
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        entries = [
+            entry
+            for tensor in all_tensors(proto)
+            if tensor.data_location == onnx.TensorProto.EXTERNAL
+            for entry in tensor.external_data
+            if entry.key == "location"
+        ]
+        if not entries:
+            return proto, None
+        # onnxruntime refuses links that leave the folder; the reader has vetted them.
+        files = [(path.parent / e.value.replace("\\", "/")).resolve() for e in entries]
+        folder = Path(os.path.commonpath([file.parent for file in files]))
+        for entry, file in zip(entries, files, strict=True):
+            entry.value = file.relative_to(folder).as_posix()
+        return proto, folder
+
+
+def to_torch(value: Any) -> Any:
+    """A copy of one of onnxruntime's inputs or outputs."""
+    if isinstance(value, list):
+        return [to_torch(item) for item in value]
+    return None if value is None else from_numpy(np.asarray(value))
+
+
+def _session(proto: onnx.ModelProto, folder: Path | None) -> Any:
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_DISABLE_ALL
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.enable_cpu_mem_arena = False  # or freed values stay in memory
+    options.log_severity_level = 4
+    if folder:
+        options.add_session_config_entry(_DATA_FOLDER, str(folder))
+    try:
+        return onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except Exception as error:  # its errors have no base class of their own
+        reason = str(error).strip()
+        raise OracleError(f"onnxruntime can't load the model: {reason}") from error
+
+
+def _run(session: Any, names: Sequence[str] | None, feeds: Feeds) -> list[Any]:
+    try:
+        values = session.run(names, dict(feeds))
+    except Exception as error:
+        reason = str(error).strip()
+        raise OracleError(f"onnxruntime can't run the model: {reason}") from error
+    # One at a time, so that there are never two copies of them all.
+    return [to_torch(values.pop(0)) for _ in range(len(values))]
+
+
+def _inline_functions(proto: onnx.ModelProto, model: Model) -> None:
+    """Spell out calls of local functions as the reader did, to reach their values."""
+    inlined = [node for node in model.graph.nodes if node.calls]
+    # The reader renames the values in a function's subgraphs, but not in their protos.
+    if not inlined or any(node.graphs for node in inlined):
+        return
+    functions = {(function.domain, function.name) for function in proto.functions}
+    nodes = [n for n in proto.graph.node if (n.domain, n.op_type) not in functions]
+    defined = {name for node in nodes for name in node.output}
+    defined.update(tensor.name for tensor in proto.graph.initializer)
+    defined.update(tensor.values.name for tensor in proto.graph.sparse_initializer)
+    for name, stored in model.graph.constants.items():
+        if name not in defined:
+            proto.graph.initializer.append(_tensor_proto(name, stored.read()))
+    for node in model.graph.nodes:
+        if defined.isdisjoint(filter(None, node.outputs)):
+            nodes.append(node.to_proto())
+            nodes[-1].input[:], nodes[-1].output[:] = node.inputs, node.outputs
+    graph = onnx.GraphProto(node=nodes)
+    proto.graph.ClearField("node")
+    proto.graph.MergeFrom(graph)
+    for domain, opset in {node.domain: node.opset for node in inlined}.items():
+        if domain not in model.opsets:
+            proto.opset_import.add(domain=domain, version=opset)
+
+
+def _tensor_proto(name: str, tensor: torch.Tensor) -> onnx.TensorProto:
+    data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elem_type = ONNX_TYPES[tensor.dtype]
+    return onnx.TensorProto(
+        name=name, data_type=elem_type, dims=tensor.shape, raw_data=data
+    )

@@ -1,0 +1,84 @@
+"""The module under test."""
+
+import os
+import sys
+import traceback
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from onnx2fx.errors import Error, UsageError
+from onnx2fx.verification.oracle import Feeds, to_torch
+
+
+class ModuleError(Error):
+    """The module under test raised an exception."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    module: nn.Module
+    code: str
+    device: torch.device
+
+    def run(
+        self, feeds: Feeds, hook: AbstractContextManager[Any] | None = None
+    ) -> list[Any]:
+        arguments = [self._moved(to_torch(value)) for value in feeds.values()]
+        # TensorFloat-32, cuDNN's default, is too coarse for the tolerance.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        precision = exact if self.device.type == "cuda" else nullcontext()
+        try:
+            with torch.no_grad(), precision, hook or nullcontext():
+                result = self.module(*arguments)
+        except Exception as error:
+            forward = getattr(type(self.module).forward, "__code__", None)
+            reason = _explain(error, forward.co_filename if forward else "")
+            raise ModuleError(f"the module raised {reason}") from error
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._moved(item) for item in value]
+        return None if value is None else value.to(self.device)
+
+
+def usable_device(device: str | torch.device | None) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=device or "cpu")
+        probe.cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"can't use the device {str(device)!r}: {reason}") from error
+    return probe.device
+
+
+def from_file(file: str | os.PathLike[str], device: torch.device) -> Subject:
+    """Import a generated file from its text, as cached bytecode can be stale."""
+    path = Path(file).absolute()
+    if not path.is_file():
+        raise UsageError(f"there is no file {os.fspath(file)}")
+    imported = ModuleType(f"onnx2fx_verified_{path.stem}")
+    imported.__file__ = str(path)
+    sys.modules[imported.__name__] = imported
+    try:
+        code = decode_source(path.read_bytes())
+        exec(compile(code, path, "exec"), vars(imported))
+        return Subject(imported.load(device=device), code, device)
+    except Exception as error:
+        reason = _explain(error, str(path))
+        raise ModuleError(f"can't load {os.fspath(file)}: {reason}") from error
+
+
+def _explain(error: Exception, filename: str) -> str:
+    """The exception, and the last line of the module's own file that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == filename]
+    place = f"\n  at line {own[-1].lineno}: {own[-1].line}" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
