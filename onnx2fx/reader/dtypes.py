@@ -67,4 +67,6 @@ def bit_width(elem_type: int) -> int:
 def shortest(value: float) -> float:
     """The shortest decimal that is the same float32: 0.1, not 0.10000000149."""
     with np.errstate(over="ignore"):
-        return float(str(np.float32(value)))
+        short = float(str(np.float32(value)))
+    # The largest float32 rounds up, to a number that torch refuses as an overflow.
+    return value if abs(short) > float(np.finfo(np.float32).max) else short

@@ -1,4 +1,4 @@
-"""The ONNX model in memory: sorted, with functions inlined and Constant nodes lifted."""
+"""The ONNX model in memory: sorted, with functions inlined and Constants lifted."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from onnx2fx.reader.stored import Stored
+from onnx2fx.reader.stored import Extent, Stored
 
 
 @dataclass(frozen=True)
@@ -95,3 +95,4 @@ class Model:
     graph: Graph
     opsets: Mapping[str, int]
     proto: onnx.ModelProto  # without its large weights, if it was read from a file
+    external: tuple[Extent, ...] = ()  # the tensor data that is in other files

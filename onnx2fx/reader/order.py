@@ -13,7 +13,10 @@ def sort_nodes(nodes: list[Node]) -> list[Node]:
     for index, node in enumerate(nodes):
         for name in filter(None, node.outputs):
             if name in producer:
-                raise InvalidModelError(f"value {name!r} is defined twice, by {node}")
+                raise InvalidModelError(
+                    f"value {name!r} is defined twice, the second time by {node}; "
+                    "export the model again"
+                )
             producer[name] = index
     consumers = defaultdict(list)
     waiting = [0] * len(nodes)
@@ -32,6 +35,13 @@ def sort_nodes(nodes: list[Node]) -> list[Node]:
             if waiting[consumer] == 0:
                 heapq.heappush(ready, consumer)
     if len(order) < len(nodes):
-        stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
-        raise InvalidModelError(f"the graph has a cycle at or before {stuck}")
+        # Walk back through unsorted producers until one comes round again.
+        index, seen = next(i for i, count in enumerate(waiting) if count), set()
+        while index not in seen:
+            seen.add(index)
+            earlier = (producer[n] for n in nodes[index].reads if n in producer)
+            index = next(i for i in earlier if waiting[i])
+        raise InvalidModelError(
+            f"the graph has a cycle through {nodes[index]}; export the model again"
+        )
     return order

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
+
+from onnx2fx.errors import InvalidModelError
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,25 @@ class Extent:
 
     def read(self) -> torch.Tensor:
         data = torch.empty(self.length, dtype=torch.uint8, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(memoryview(data.numpy())) != self.length:
-                raise OSError(f"{self.path} has shrunk since it was opened")
+        for _ in self.chunks(data.numpy().data):
+            pass
         return data
+
+    def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
+        """The bytes in order. Each piece is in `buffer`, until the next is read."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                for done in range(0, self.length, len(buffer) or 1):
+                    piece = buffer[: self.length - done]
+                    if file.readinto(piece) != len(piece):
+                        raise OSError(0, "it has become shorter")
+                    yield piece
+        except OSError as error:
+            raise InvalidModelError(
+                f"can't read {self.path} any more ({error.strerror}); "
+                "retry when nothing is changing it"
+            ) from error
 
 
 @dataclass(eq=False)
@@ -70,6 +86,13 @@ class Stored:
         result = self.derive(torch.flatten, (self.numel,))
         result.copy_of = self.copy_of and self.copy_of.flattened
         return result
+
+    def copy(self) -> torch.Tensor:
+        """The tensor in memory of its own, which training may change."""
+        tensor = self.read()
+        if self.extent:
+            return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)
 
     def derive(
         self,

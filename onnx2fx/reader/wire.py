@@ -1,20 +1,24 @@
 """Parses an ONNX file without loading the weights that are embedded in it.
 
 protobuf would copy every weight into memory. So this walks the wire format and
-replaces each large `raw_data` field with a reference to its place in the file.
+replaces each large block of tensor data with a reference to its place in the file.
 """
 
+import itertools
 import mmap
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto as T
 
+from onnx2fx.reader import limits
 from onnx2fx.reader.stored import Extent
 
 _LARGE = 4096  # smaller messages are copied without a look inside
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
-_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
 # The fields through which each message can hold a tensor.
 _NESTED = {
@@ -23,8 +27,16 @@ _NESTED = {
     "graph": {1: "node", 5: "tensor"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
-    "tensor": {},
 }
+# Packed floats and doubles have the same bytes as `raw_data`.
+_PLAIN_FIELDS = {
+    **dict.fromkeys((T.FLOAT, T.COMPLEX64), T.FLOAT_DATA_FIELD_NUMBER),
+    **dict.fromkeys((T.DOUBLE, T.COMPLEX128), T.DOUBLE_DATA_FIELD_NUMBER),
+}
+_MAX_TENSOR_FIELDS = 2 * limits.MAX_RANK
+
+# A field's tag, its start, the start of its value, and its end.
+_Field = tuple[int, int, int, int]
 
 
 def load_without_weights(path: Path) -> tuple[onnx.ModelProto, dict[str, Extent]]:
@@ -34,7 +46,7 @@ def load_without_weights(path: Path) -> tuple[onnx.ModelProto, dict[str, Extent]
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
     ):
         stripper = _Stripper(path.absolute(), data)
-        stripped = stripper.message("model", 0, len(data))
+        stripped = stripper.message("model", 0, len(data), 0)
     return onnx.ModelProto.FromString(stripped), stripper.extents
 
 
@@ -43,13 +55,61 @@ class _Stripper:
         self.path, self.data = path, data
         self.extents: dict[str, Extent] = {}
         self.prefix = secrets.token_hex(8)  # so that no real location can match
+        self.nodes = self.fields_seen = 0
 
-    def message(self, kind: str, position: int, end: int) -> bytes:
-        parts = []
+    def message(self, kind: str, position: int, end: int, depth: int) -> bytes:
+        if kind == "tensor":
+            return self.tensor(position, end)
+        if depth > 3 * limits.MAX_SUBGRAPH_DEPTH + 4:
+            raise limits.too_deep()
+        parts, copied = [], position
+        for tag, start, body, stop in self.fields(position, end):
+            inner_kind = _NESTED[kind].get(tag >> 3)
+            self.count(inner_kind)
+            if inner_kind and stop - body >= _LARGE:
+                inner = self.message(inner_kind, body, stop, depth + 1)
+                parts += [self.data[copied:start], _encode(tag), _encode(len(inner))]
+                parts.append(inner)
+                copied = stop
+        return b"".join([*parts, self.data[copied:end]])
+
+    def count(self, kind: str | None) -> None:
+        """Refuse before protobuf turns each two-byte field into a large object."""
+        self.nodes += kind == "node"
+        self.fields_seen += 1
+        if self.nodes > limits.MAX_NODES:
+            raise limits.too_many_nodes()
+        if self.fields_seen > limits.MAX_FIELDS:
+            raise limits.past_limit(
+                f"the file has more than {limits.MAX_FIELDS:,} protobuf fields"
+            )
+
+    def tensor(self, position: int, end: int) -> bytes:
+        fields = list(itertools.islice(self.fields(position, end), _MAX_TENSOR_FIELDS))
+        tag, start, body, stop = max(fields, key=lambda field: field[3] - field[2])
+        repeated = sum(field[0] >> 3 == tag >> 3 for field in fields) > 1
+        if repeated or stop - body < _LARGE or len(fields) == _MAX_TENSOR_FIELDS:
+            return self.data[position:end]
+        tensor = T.FromString(self.data[position:start] + self.data[stop:end])
+        plain = _PLAIN_FIELDS.get(tensor.data_type)
+        if tag >> 3 != T.RAW_DATA_FIELD_NUMBER and (
+            tag >> 3 != plain or tensor.HasField("raw_data")
+        ):
+            return self.data[position:end]
+        if tensor.data_location != T.EXTERNAL:
+            location = f"{self.prefix}:{len(self.extents)}"
+            self.extents[location] = Extent(self.path, body, stop - body)
+            del tensor.external_data[:]
+            tensor.external_data.add(key="location", value=location)
+        return tensor.SerializeToString()
+
+    def fields(self, position: int, end: int) -> Iterator[_Field]:
         while position < end:
             start = position
             tag, position = self.varint(position)
             body = position
+            if tag < 8:
+                raise DecodeError("no field has the number 0")
             if tag & 7 == _BYTES:
                 length, body = self.varint(position)
                 position = body + length
@@ -58,33 +118,20 @@ class _Stripper:
             elif tag & 7 in (_FIXED64, _FIXED32):
                 position += 8 if tag & 7 == _FIXED64 else 4
             else:
-                raise ValueError("unknown wire type")
+                raise DecodeError("unknown wire type")
             if position > end:
-                raise ValueError("a field runs past the end of its message")
-            large = position - body >= _LARGE
-            if large and kind == "tensor" and tag >> 3 == _RAW_DATA:
-                parts.append(self.reference(body, position - body))
-            elif large and tag >> 3 in _NESTED[kind]:
-                inner = self.message(_NESTED[kind][tag >> 3], body, position)
-                parts += [_encode(tag), _encode(len(inner)), inner]
-            else:
-                parts.append(self.data[start:position])
-        return b"".join(parts)
-
-    def reference(self, offset: int, length: int) -> bytes:
-        location = f"{self.prefix}:{len(self.extents)}"
-        self.extents[location] = Extent(self.path, offset, length)
-        tensor = onnx.TensorProto()
-        tensor.external_data.add(key="location", value=location)
-        return tensor.SerializeToString()
+                raise DecodeError("a field runs past the end of its message")
+            yield tag, start, body, position
 
     def varint(self, position: int) -> tuple[int, int]:
-        value = 0
-        for index, byte in enumerate(self.data[position : position + 10]):
-            value |= (byte & 0x7F) << 7 * index
+        value = shift = 0
+        for byte in self.data[position : position + 10]:
+            position += 1
             if byte < 0x80:
-                return value, position + index + 1
-        raise ValueError("unterminated integer")
+                return value | byte << shift, position
+            value |= (byte & 0x7F) << shift
+            shift += 7
+        raise DecodeError("unterminated integer")
 
 
 def _encode(value: int) -> bytes:
