@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnx2fx.codegen import print_file
+from onnx2fx.codegen import Printed, print_file
 from onnx2fx.graph.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
@@ -15,9 +15,18 @@ from onnx2fx.structure import design
 
 @dataclass(frozen=True)
 class Translation:
-    code: str
+    printed: Printed
     tensors: dict[str, Stored]  # the state dict, not yet read
     warnings: list[str]
+
+    @property
+    def code(self) -> str:
+        return self.printed.code
+
+    @property
+    def locations(self) -> dict[str, str]:
+        """Where in `code` each ONNX value is computed."""
+        return self.printed.locations()
 
 
 def to_program(model: Model, options: Options) -> Program:

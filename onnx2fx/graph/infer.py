@@ -21,12 +21,18 @@ _RULES: dict[str, Rule] = {}
 
 # Calls on which torch broadcasts all tensor operands against each other.
 ARITHMETIC = frozenset(
-    ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift", "div", "fmod", "remainder", "maximum", "minimum", "clamp"]
+    "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift div fmod "
+    "remainder maximum minimum clamp".split()
 )
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 # Calls that keep their first argument's dtype and shape.
 POINTWISE = frozenset(
-    ["neg", "invert", "abs", "sign", "ceil", "floor", "round", "trunc", "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "square", "sigmoid", "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "softsign", "hardsigmoid", "hardswish", "hardtanh", "prelu", "nan_to_num", "masked_fill", "clone", "contiguous", "softmax", "log_softmax", "flip", "roll", "tril", "triu", "layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm", "normalize", "dropout"]
+    "neg invert abs sign ceil floor round trunc reciprocal sqrt rsqrt exp expm1 log "
+    "log1p erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh square "
+    "sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign "
+    "hardsigmoid hardswish hardtanh prelu nan_to_num masked_fill clone contiguous "
+    "softmax log_softmax flip roll tril triu layer_norm rms_norm group_norm "
+    "batch_norm instance_norm normalize dropout".split()
 )
 
 

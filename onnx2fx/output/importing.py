@@ -28,14 +28,6 @@ def import_source(code: str) -> ModuleType:
 def instantiate(code: str, tensors: Mapping[str, Stored]) -> nn.Module:
     with torch.device("meta"):
         model: nn.Module = import_source(code).Model()
-    state = {name: owned_copy(stored) for name, stored in tensors.items()}
+    state = {name: stored.copy() for name, stored in tensors.items()}
     model.load_state_dict(state, assign=True)
     return model.eval()
-
-
-def owned_copy(stored: Stored) -> torch.Tensor:
-    """The tensor in memory of its own, which training may change."""
-    tensor = stored.read()
-    return (
-        tensor if stored.extent else tensor.clone(memory_format=torch.contiguous_format)
-    )

@@ -1,0 +1,91 @@
+"""The top of the generated file: its docstring and imports."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+
+import onnx
+from torch import fx
+
+from onnx2fx.codegen.helpers import Import
+from onnx2fx.graph.dims import Dim
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.nodes import info, placeholders, results
+from onnx2fx.graph.program import Program
+
+# What the printer itself may name.
+IMPORTS = (
+    Import("itertools"),
+    Import("math"),
+    Import("pathlib", "Path"),
+    Import("safetensors.torch", "load_file"),
+    Import("torch"),
+    Import("torch.nn.functional", alias="F"),
+    Import("torch", "Tensor"),
+    Import("torch", "nn"),
+)
+
+
+def docstring(program: Program, graph: fx.Graph, title: str, names: list[str]) -> str:
+    ports = program.model.graph
+    inputs = zip(names, ports.inputs, placeholders(graph), strict=True)
+    outputs = zip(ports.outputs, results(graph), strict=True)
+    sections = {
+        "Inputs:": [(name, _type(info(n), port.type)) for name, port, n in inputs],
+        "Outputs:": [(port.name, _type(info(n), port.type)) for port, n in outputs],
+    }
+    lines = [f'"""{_plain(title)} as a PyTorch module.', ""]
+    for heading, entries in sections.items():
+        lines += [heading] * bool(entries)
+        lines += [f"    {_plain(name)}: {text}" for name, text in entries]
+    return "\n".join([*lines, '"""'])
+
+
+def import_lines(imports: Iterable[Import]) -> str:
+    """In the order that isort would leave them."""
+    groups: tuple[list[str], list[str]] = [], []
+    names = defaultdict(list)
+    for entry in sorted(imports, key=lambda e: (e.module, e.name or "", e.alias or "")):
+        alias = f" as {entry.alias}" if entry.alias else ""
+        if entry.name:
+            names[entry.module].append(entry.name + alias)
+        else:
+            groups[_is_third_party(entry.module)].append(
+                f"import {entry.module}{alias}"
+            )
+    for module, listed in names.items():
+        groups[_is_third_party(module)].append(
+            f"from {module} import {', '.join(listed)}"
+        )
+    return "\n\n".join("\n".join(group) for group in groups if group)
+
+
+def _is_third_party(module: str) -> bool:
+    return module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _type(known: Info, declared: onnx.TypeProto) -> str:
+    text = str(known.dtype or "tensor").removeprefix("torch.")
+    if known.shape is None:
+        text += "[...]"
+    else:
+        labels = [dim.dim_param for dim in declared.tensor_type.shape.dim]
+        labels = labels if len(labels) == len(known.shape) else [""] * len(known.shape)
+        text += f"[{', '.join(map(_size, known.shape, labels))}]"
+    for container in reversed(known.containers):
+        text = f"list of {text}" if container == "sequence" else f"optional {text}"
+    return text
+
+
+def _size(dim: Dim, label: str) -> str:
+    if isinstance(dim, int):
+        return str(dim)
+    made_up = re.search(r"_dim_\d|^unk__", label) or len(label) > 40
+    return _plain(dim.name or ("" if made_up else label)) or "?"
+
+
+def _plain(text: str) -> str:
+    """A model's text, with nothing that could end a string or hide in it."""
+    kept = (c if c.isprintable() and c not in '"\\' else "?" for c in text[:200])
+    return "".join(kept).strip()

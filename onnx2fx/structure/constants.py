@@ -1,0 +1,38 @@
+"""Tiny fixed tensors are written into the code, not into the weights file."""
+
+import torch
+from torch import fx
+
+from onnx2fx.graph.coerce import numbers_in
+from onnx2fx.graph.nodes import DEVICE, stored
+from onnx2fx.reader.stored import Stored
+
+_MAX_ITEMS = 4
+_WRITABLE = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8),
+}
+
+
+def is_literal(data: Stored) -> bool:
+    return not data.learned and data.numel <= _MAX_ITEMS and data.dtype in _WRITABLE
+
+
+def write_out(node: fx.Node) -> None:
+    """Replace a `get_attr` node with a call that makes its tensor."""
+    data = stored(node)
+    assert data
+    keywords = {"dtype": data.dtype, "device": DEVICE}
+    with node.graph.inserting_before(node):
+        if data.numel == 0:
+            call = node.graph.call_function(torch.zeros, (data.shape,), keywords)
+        else:
+            items = numbers_in(data)
+            for size in reversed(data.shape):
+                items = [items[i : i + size] for i in range(0, len(items), size)]
+            if data.dtype in (torch.int64, torch.bool):
+                del keywords["dtype"]
+            call = node.graph.call_function(torch.tensor, (items[0],), keywords)
+    call.meta = {key: value for key, value in node.meta.items() if key != "stored"}
+    node.replace_all_uses_with(call)
+    node.graph.erase_node(node)
