@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph import dims
-from onnx2fx.graph.scalars import maximum, value_of
+from onnx2fx.graph.scalars import lowest, maximum, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.padding import constant_pad
 from onnx2fx.ops.registry import op
@@ -90,7 +90,7 @@ def conv_transpose(
 def _trim(
     x: Tensor, window: Window, axis: int, extra: int, size: int | None, auto_pad: str
 ) -> tuple[Any, Any]:
-    """How much to cut from each end of the full result. A negative amount extends it."""
+    """How much to cut from each end of the full result; a negative amount adds."""
     span, step = window.spans[axis], window.strides[axis]
     if size is not None:
         total = (x.size(2 + axis) - 1) * step + (span + extra - size)
@@ -192,3 +192,31 @@ def _of_unknown_rank(
 
 def _add_bias(y: Tensor, b: Tensor | None, count: int) -> Tensor:
     return y if b is None else (y + b.reshape(-1, *[1] * count)).like(y)
+
+
+@op("CausalConvWithState", since=27, fold=False)
+def causal_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    if activation not in ("none", "silu", "swish"):
+        raise InvalidModelError(f"activation can't be {activation!r}")
+    per_axis("dilation", (dilation,), 1, least=1)
+    history, length = (w.size(2) - 1) * dilation, x.size(2)
+    if past is None:
+        whole = constant_pad(x, {-1: (history, 0)})
+    else:
+        whole = call(torch.cat, [past, x], dim=2)
+    state = whole[..., length:].typed(x.dtype, (x.dim_at(0), x.dim_at(1), history))
+    # Torch refuses to convolve an empty chunk, so give it one sample to throw away.
+    may_be_empty = lowest(length) < 1
+    whole = constant_pad(whole, {-1: (0, int(may_be_empty))})
+    options = settings(dilation=(dilation, 1), groups=(w.size(0), 1))
+    y = call(F.conv1d, whole, w, *([] if b is None else [b]), **options)
+    y = (y[..., :-1] if may_be_empty else y).like(x)
+    return y if activation == "none" else call(F.silu, y), state

@@ -11,7 +11,7 @@ def pad_axes(
     mode: str = "constant",
     value: Tensor | float = 0,
 ) -> Tensor:
-    """Pad any axes. `pads` has all the starts, then all the ends; negative ones crop."""
+    """`pads` has all the starts, then all the ends. Negative ones crop."""
     count = len(pads) // 2
     for i, axis in enumerate(range(count) if axes is None else axes):
         before, after = pads[i], pads[count + i]

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx2fx.runtime.sampling import filter_weights
+
 
 def interpolate_nearest(x: Tensor, size: Sequence[int]) -> Tensor:
     """Like `F.interpolate`, which rounds some positions the other way."""
@@ -89,12 +91,7 @@ def resize_filtered(
     reach = math.ceil(width if cubic_a is None else 2 * width)
     taps = torch.arange(1 - reach, reach + 1, device=x.device)
     taps = positions.floor().long()[:, None] + taps
-    d = (taps - positions[:, None]).abs() / width
-    if cubic_a is None:
-        weights = (1 - d).clamp(min=0)
-    else:
-        near = ((cubic_a + 2) * d - (cubic_a + 3)) * d * d + 1
-        weights = torch.where(d <= 1, near, cubic_a * (d - 1) * (d - 2) ** 2) * (d < 2)
+    weights = filter_weights((taps - positions[:, None]) / width, cubic_a)
     inside = taps.clamp(0, x.shape[axis] - 1)
     if exclude_outside:
         weights = weights * (inside == taps)
