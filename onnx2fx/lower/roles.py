@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 
@@ -11,16 +11,23 @@ from onnx2fx.reader.stored import Stored
 
 Use = tuple[Node, int]
 
-_WEIGHT_SLOTS = {
+_WEIGHT_SLOTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "Gemm"), (1, 2)),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3, 7)),
     **dict.fromkeys(("MatMul", "FusedMatMul", "PRelu", "RMSNormalization"), (1,)),
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), (1, 2)),
     **dict.fromkeys(("LayerNormalization", "GroupNormalization"), (1, 2)),
     "DeformConv": (1, 3),
+    **dict.fromkeys(("FusedGemm", "com.microsoft.Attention"), (1, 2)),
+    **dict.fromkeys(("SimplifiedLayerNormalization", "BiasGelu", "FastGelu"), (1,)),
+    "SkipLayerNormalization": (2, 3, 4),
+    "SkipSimplifiedLayerNormalization": (2, 3),
+    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "MultiHeadAttention": (3,),
+    "GroupQueryAttention": (11,),
 }
 # Operands that configure an op, or hold statistics: no gradient belongs there.
-_SETTING_SLOTS = {
+_SETTING_SLOTS: dict[str, Container[int]] = {
     **dict.fromkeys(("Resize", "Upsample", "Clip", "Pad", "Dropout"), (1, 2, 3)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (1, 2)),
     **dict.fromkeys(("Range", "OneHot"), (0, 1, 2)),
@@ -32,6 +39,17 @@ _SETTING_SLOTS = {
     "QLinearConv": (1, 4, 6),
     "QLinearMatMul": (1, 4, 6),
     "STFT": (2,),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul"), (1, 4, 6)),
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), (1, 3)),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), (1, 3)),
+    **dict.fromkeys(("MatMulNBits", "MatMulIntegerToFloat"), (2, 3)),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "GatherBlockQuantized"), (2,)),
+    "QLinearConcat": range(0, 2**31, 3),
+    "QLinearWhere": (2, 5, 7),
+    "QGemm": (1, 4, 7),
+    "DynamicQuantizeLSTM": (8, 10),
+    "RotaryEmbedding": (1, 2, 3),
+    "GroupQueryAttention": (7, 8),
 }
 _VIEWS = {"Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze"}
 
@@ -93,7 +111,8 @@ def _is_weight_slot(stored: Stored, node: Node, slot: int) -> bool:
     if node.op == "Gather" and slot == 0:
         is_table = len(stored.shape) == 2 and not node.attributes.get("axis")
         return is_table and not _TABLE_NAME.search(stored.name.replace("Constant", ""))
-    return slot in _WEIGHT_SLOTS.get(node.op, ())
+    qualified = _WEIGHT_SLOTS.get(f"{node.domain}.{node.op}")
+    return slot in (qualified or _WEIGHT_SLOTS.get(node.op, ()))
 
 
 def _looks_computed(stored: Stored) -> bool:

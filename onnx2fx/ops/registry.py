@@ -59,6 +59,12 @@ class Lowering:
             if parameter.kind not in (_Parameter.KEYWORD_ONLY, _Parameter.VAR_KEYWORD)
         ]
 
+    @cached_property
+    def optional(self) -> set[str]:
+        """Inputs annotated `| None`: one before a required input has no default."""
+        hints = typing.get_type_hints(self.function)
+        return {n for n, hint in hints.items() if type(None) in typing.get_args(hint)}
+
     def __call__(
         self, node: Node, inputs: Sequence[Value | None], attributes: dict[str, Any]
     ) -> Any:
@@ -75,6 +81,8 @@ class Lowering:
                 arguments.append(coerce(value))
             elif parameter.name in keywords or parameter.default is not parameter.empty:
                 arguments.append(keywords.pop(parameter.name, parameter.default))
+            elif parameter.name in self.optional:
+                arguments.append(None)
             else:
                 raise InvalidModelError(f"input {parameter.name!r} is missing")
         if any(value is not None for value in given):

@@ -1,0 +1,3 @@
+"""The `com.microsoft` operators of onnxruntime, by family."""
+
+DOMAIN = "com.microsoft"
