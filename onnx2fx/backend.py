@@ -1,6 +1,6 @@
 """The ONNX Backend API. A model runs as the source that `convert` would write.
 
-Pass this module to `onnx.backend.test.BackendTest`, or call `prepare(model).run(inputs)`.
+Call `prepare(model).run(inputs)`, or pass this module to onnx's `BackendTest`.
 """
 
 from collections.abc import Mapping, Sequence

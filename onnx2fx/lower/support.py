@@ -10,6 +10,18 @@ from onnx2fx.lower import standard
 from onnx2fx.ops import registry
 from onnx2fx.reader.model import Model, Node
 
+_NO_STRINGS = "PyTorch has no string tensors"
+# What has no place in a torch module, by (domain, op) or by domain.
+REFUSALS: dict[tuple[str, str] | str, str] = {
+    ("", "RegexFullMatch"): _NO_STRINGS,
+    ("", "StringConcat"): _NO_STRINGS,
+    ("", "StringNormalizer"): _NO_STRINGS,
+    ("", "StringSplit"): _NO_STRINGS,
+    ("", "ImageDecoder"): "decode the image before calling the module",
+    "ai.onnx.ml": "classical machine learning is not a neural network",
+    "ai.onnx.preview.training": "train the module with autograd and torch.optim",
+}
+
 
 @dataclass(frozen=True)
 class Unsupported:
@@ -22,7 +34,9 @@ class Unsupported:
     def __str__(self) -> str:
         nodes = "1 node," if self.count == 1 else f"{self.count} nodes, such as"
         where = f"domain {self.domain or 'ai.onnx'!r}, opset {self.opset}"
-        return f"{repr(self.op)[1:-1]} ({where}): {nodes} {self.example!r}"
+        text = f"{repr(self.op)[1:-1]} ({where}): {nodes} {self.example!r}"
+        reason = REFUSALS.get((self.domain, self.op)) or REFUSALS.get(self.domain)
+        return f"{text}. Out of scope: {reason}" if reason else text
 
 
 def unsupported_ops(model: Model) -> list[Unsupported]:

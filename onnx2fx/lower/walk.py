@@ -16,6 +16,7 @@ from onnx2fx.graph.values import Host, Tensor, Value, info_of
 from onnx2fx.lower import standard
 from onnx2fx.lower.folding import fold
 from onnx2fx.lower.standard import Inputs
+from onnx2fx.lower.widening import lower_widened
 from onnx2fx.ops import registry
 from onnx2fx.ops.registry import Subgraph
 from onnx2fx.reader.model import Graph, Node
@@ -77,7 +78,7 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
         builder = active()
         enclosing = builder.meta
         builder.meta = {**enclosing, "random": True} if lowering.random else enclosing
-        result = lowering(node, inputs, attributes)
+        result = lower_widened(lowering, node, inputs, attributes)
         builder.meta = enclosing
     if lowering is None or result is NotImplemented:
         return _lower_body(node, inputs, values)

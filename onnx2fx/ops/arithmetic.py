@@ -1,15 +1,18 @@
 """Elementwise operators of two or more operands."""
 
 import functools
+import math
 import operator
 from typing import Any
 
 import torch
 
 from onnx2fx.errors import InvalidModelError
+from onnx2fx.graph.scalars import lowest, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.broadcasting import as_literal, operands
 from onnx2fx.ops.registry import op
+from onnx2fx.ops.unary import as_float
 from onnx2fx.reader.model import Node
 
 _OPERATORS = {
@@ -40,10 +43,16 @@ def binary(
 @op("Div")
 def div(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     left, right = operands(a, b, broadcast, axis)
-    if a.dtype.is_floating_point:
+    if not a.dtype.is_floating_point:
+        return call(torch.div, left, right, rounding_mode="trunc")
+    if isinstance(left, Tensor) or _is_power_of_two(left):
         return call(operator.truediv, left, right)
-    left = left if isinstance(left, Tensor) else a
-    return call(torch.div, left, right, rounding_mode="trunc")
+    # `6 / x` means `6 * (1 / x)`, which rounds twice: a Floor after it would be off.
+    return call(torch.div, left, right)
+
+
+def _is_power_of_two(number: Any) -> bool:
+    return isinstance(number, float) and abs(math.frexp(number)[0]) == 0.5
 
 
 @op("Pow")
@@ -51,22 +60,41 @@ def pow_(
     a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None
 ) -> Tensor:
     base, exponent = operands(a, b, broadcast, axis)
-    if a.dtype.is_floating_point and not isinstance(exponent, Tensor):
-        return call(operator.pow, a, exponent)
+    floating = a.dtype.is_floating_point
+    if isinstance(exponent, float) and exponent % 1 == 0 and abs(exponent) < 2**24:
+        exponent = int(exponent)
+    if not isinstance(exponent, Tensor):
+        # torch refuses to raise integers to a negative number, though not to a tensor.
+        if floating or (value_of(exponent) is not None and lowest(exponent) >= 0):
+            return call(operator.pow, a, exponent)
+        exponent = b
     if a.dtype == b.dtype:
         return call(operator.pow, base, exponent)
-    return call("to", call(operator.pow, a, exponent), a.dtype)
+    if floating or b.dtype.is_floating_point:
+        a_wide = a if floating else as_float(a)
+        wide = torch.promote_types(a_wide.dtype, b.dtype)
+        wide = torch.promote_types(wide, torch.float32)
+    else:
+        wide = torch.promote_types(a.dtype, b.dtype)
+    base = base if floating and not isinstance(base, Tensor) else a.to(wide)
+    return call(operator.pow, base, exponent.to(wide)).to(a.dtype)
 
 
 @op("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    def simplest(x: Tensor, other: Tensor) -> Any:
-        numbers = as_literal(x, beside=condition), as_literal(x, beside=other)
-        return next((number for number in numbers if number is not None), x)
+    numbers = as_literal(a, beside=condition), as_literal(b, beside=condition)
+    # Given two numbers, torch picks the dtype itself, and float32 for floats.
+    if {type(n) for n in numbers} <= {bool, int, float} and a.dtype != torch.float64:
+        natural = {bool: torch.bool, int: torch.int64, float: torch.float32}
+        result = call(torch.where, condition, *numbers)
+        return result.typed(natural[type(numbers[0])]).to(a.dtype)
 
-    second = simplest(b, a)
-    # With two numbers, torch would pick the dtype itself.
-    first = simplest(a, b) if isinstance(second, Tensor) else a
+    def simplest(x: Tensor, number: Any, other: Tensor) -> Any:
+        number = as_literal(x, beside=other) if number is None else number
+        return x if number is None else number
+
+    second = simplest(b, numbers[1], a)
+    first = simplest(a, numbers[0], b) if isinstance(second, Tensor) else a
     return call(torch.where, condition, first, second)
 
 

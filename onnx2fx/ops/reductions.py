@@ -71,7 +71,7 @@ class Axes:
         return {"dim": known[0] if len(known) == 1 else known, **keep}
 
     def _may_be_empty(self, x: Tensor) -> bool:
-        """Sizes that vary are taken to be positive, which keeps the common case plain."""
+        """A size that varies counts as positive, to keep the common case plain."""
         if (known := self._known(x)) is not None:
             return any(x.dim_at(axis) == 0 for axis in known)
         return self.axes != ()

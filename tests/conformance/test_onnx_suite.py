@@ -40,9 +40,9 @@ def pytest_generate_tests(metafunc):
         for variant in (suite.as_given, suite.initializers, suite.symbolic):
             name = f"{case.name}-{variant.__name__}"
             sampled = zlib.crc32(name.encode()) % SAMPLE_ONE_IN == 0
-            if variant is suite.as_given or complete or sampled:
-                if suite.applies(variant, case):
-                    runs.append(pytest.param(case, variant, id=name, marks=marks))
+            wanted = variant is suite.as_given or complete or sampled
+            if wanted and suite.applies(variant, case):
+                runs.append(pytest.param(case, variant, id=name, marks=marks))
     metafunc.parametrize(("case", "variant"), runs)
 
 
