@@ -22,7 +22,7 @@ _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.is_floating_point:
         return a @ b
-    return call(arithmetic.integer_matmul, a, b).like(a @ b)
+    return call(arithmetic.matmul_of_integers, a, b).like(a @ b)
 
 
 @op("Gemm")
@@ -102,7 +102,9 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     if not _EQUATION.fullmatch(equation) or equation.count(",") + 1 != len(operands):
         raise InvalidModelError(f"{equation!r} is no equation of {len(operands)} terms")
     dtype = operands[0].dtype
-    function = torch.einsum if dtype.is_floating_point else arithmetic.integer_einsum
+    function = (
+        torch.einsum if dtype.is_floating_point else arithmetic.einsum_of_integers
+    )
     result = call(function, equation, *operands)
     return result.typed(dtype, _einsum_shape(equation, operands))
 

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 
-def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul_of_integers(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for integers, which only the CPU has a kernel for."""
     if a.is_cpu:
         return a @ b
@@ -12,7 +12,7 @@ def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a[..., None] * columns).sum(dim=-2, dtype=a.dtype)
 
 
-def integer_einsum(equation: str, *operands: Tensor) -> Tensor:
+def einsum_of_integers(equation: str, *operands: Tensor) -> Tensor:
     """`torch.einsum` for integers, which only the CPU has a kernel for."""
     result = torch.einsum(equation, *[operand.cpu() for operand in operands])
     return result.to(operands[0].device, operands[0].dtype)

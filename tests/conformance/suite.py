@@ -33,7 +33,7 @@ def as_given(model, inputs):
 
 def initializers(model, inputs):
     """Every tensor input but the first becomes an initializer."""
-    declared, kept = list(model.graph.input), []
+    declared, kept = _fed(model), []
     del model.graph.input[:]
     for position, (value, array) in enumerate(zip(declared, inputs, strict=True)):
         if position and value.type.HasField("tensor_type"):
@@ -94,7 +94,7 @@ def _case(test):
         model = onnx.load(folder / "model.onnx")
         data_sets = [
             (
-                _read(each, "input", model.graph.input),
+                _read(each, "input", _fed(model)),
                 _read(each, "output", model.graph.output),
             )
             for each in sorted(folder.glob("test_data_set_*"))
@@ -108,6 +108,12 @@ def _case(test):
     return Case(
         name, model.SerializeToString(), data_sets, test.rtol, test.atol, random
     )
+
+
+def _fed(model):
+    """The graph's inputs, less the initializers that old models list among them."""
+    fixed = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in fixed]
 
 
 def _read(folder, prefix, declared):
