@@ -3,20 +3,33 @@
 from onnx2fx.graph.nodes import all_graphs, remove_dead_code
 from onnx2fx.graph.program import Program
 from onnx2fx.options import Options
-from onnx2fx.rules import activations, linear, norms, simplify, views
+from onnx2fx.rules import (
+    activations,
+    attention,
+    images,
+    indexing,
+    linear,
+    norms,
+    ranges,
+    simplify,
+    views,
+)
+from onnx2fx.rules.broadcasting import spell_out_broadcasts
+from onnx2fx.rules.constants import fold_constants
 from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.sharing import separate_stored, share_subexpressions
 from onnx2fx.rules.weights import adopt_layouts
 
-_SIMPLIFY = Rules(simplify.RULES, views.RULES)
-_FUSE = Rules(linear.RULES, norms.RULES, activations.RULES, _SIMPLIFY)
-_FUSE_LATER = Rules(norms.LATER, _FUSE)
+_SIMPLIFY = Rules(simplify.RULES, views.RULES, indexing.RULES, ranges.RULES)
+_FUSE = Rules(linear.RULES, norms.RULES, activations.RULES, images.RULES, _SIMPLIFY)
+_FUSE_LATER = Rules(norms.LATER, attention.RULES, indexing.LATER, views.LATER, _FUSE)
 
 
 def rewrite(program: Program, options: Options) -> None:
     for graph in all_graphs(program.graph):
         share_subexpressions(graph)
         _SIMPLIFY.apply(graph)
+        fold_constants(graph)
         share_subexpressions(graph)
         _FUSE.apply(graph)
         _FUSE_LATER.apply(graph)
@@ -24,5 +37,8 @@ def rewrite(program: Program, options: Options) -> None:
     adopt_layouts(program.graph)
     for graph in all_graphs(program.graph):
         linear.LEFTOVERS.apply(graph)
+        if options.explicit_broadcast:
+            spell_out_broadcasts(graph)
         share_subexpressions(graph)
+        attention.present_operands(graph)
         separate_stored(graph)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules
+from onnx2fx.rules.facts import is_float
 from onnx2fx.rules.pattern import Pattern, either, over, product
 
 RULES = Rules()
@@ -28,8 +29,7 @@ def _cubic(x: Pattern) -> Pattern:
 
 
 def _floating(function: Any, x: Tensor, **settings: Any) -> Tensor | None:
-    dtype = x.info.dtype
-    return call(function, x, **settings) if dtype and dtype.is_floating_point else None
+    return call(function, x, **settings) if is_float(x) else None
 
 
 @RULES.add(lambda x: _gated(x, over(x, math.sqrt(2)).erf()), anchor="erf")

@@ -11,6 +11,7 @@ Its annotations are conditions: `eps: float` matches only a literal number.
 from __future__ import annotations
 
 import inspect
+import re
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -173,6 +174,19 @@ def inputs_of(value: Any, *names: str) -> tuple[Any, ...] | None:
 
 def used_once(x: Tensor) -> bool:
     return len(x.node.users) == 1
+
+
+def same_module(a: fx.Node, b: fx.Node) -> bool:
+    """False if merging the nodes could make one of several repeated blocks differ."""
+    return _repeats(a) == _repeats(b)
+
+
+def _repeats(node: fx.Node) -> list[str]:
+    """The indices in the path of the node's module, such as the 3 of `layer.3`."""
+    if (source := node.meta.get("source")) is None:
+        return []
+    scopes = source.metadata.get("pkg.torch.onnx.name_scopes", "").rpartition(",")[0]
+    return re.findall(r"\.\d+", scopes or source.name.rpartition("/")[0])
 
 
 def is_in_place(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, used_once, wrap
+from onnx2fx.rules.facts import is_float
 from onnx2fx.rules.pattern import Pattern, either
 from onnx2fx.rules.weights import per_feature
 
@@ -39,11 +40,7 @@ def _last_sizes(x: Tensor, axes: Any) -> tuple[int, ...] | None:
         return None
     rank = len(x.shape)
     last = sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank))
-    return dims.static(x.shape[-len(axes) :]) if last and _is_float(x) else None
-
-
-def _is_float(x: Tensor) -> bool:
-    return x.info.dtype is not None and x.info.dtype.is_floating_point
+    return dims.static(x.shape[-len(axes) :]) if last and is_float(x) else None
 
 
 @RULES.add(
@@ -169,7 +166,7 @@ def _unit_length(x: Pattern, axis: Pattern, eps: Pattern, sizes: Pattern) -> Any
 
 @RULES.add(_unit_length)
 def normalize(x: Tensor, axis: int, eps: float, root: Tensor) -> Tensor | None:
-    if not _is_float(x) or x.shape is None or x.shape != root.shape:
+    if not is_float(x) or x.shape is None or x.shape != root.shape:
         return None
     # In half precision, torch's own default would round to zero as well.
     usual = eps == 1e-12 and x.dtype != torch.float16

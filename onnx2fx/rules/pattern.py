@@ -25,6 +25,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "linalg_vector_norm": {"ord": 2, **_REDUCTION},
     "softmax": {"dim": None},
     "cat": {"dim": 0},
+    "stack": {"dim": 0},
     "split": {"split_size": None, "dim": 0},
     "chunk": {"chunks": None, "dim": 0},
     "flatten": {"start_dim": 0, "end_dim": -1},
@@ -87,6 +88,13 @@ class Call(Pattern):
 
 
 @dataclass(eq=False)
+class AnyCall(Pattern):
+    """One of these calls, whatever its arguments."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(eq=False)
 class Either(Pattern):
     options: tuple[Any, ...]
 
@@ -109,6 +117,8 @@ def root_names(pattern: Pattern) -> set[str]:
     """The calls that a match can end in."""
     if isinstance(pattern, Either):
         return set().union(*map(root_names, pattern.options))
+    if isinstance(pattern, AnyCall):
+        return set(pattern.names)
     assert isinstance(pattern, Call)
     return {pattern.name}
 
@@ -158,6 +168,9 @@ def matches(
         yield {**bound, pattern: value}
     elif isinstance(pattern, Call):
         yield from _call_matches(pattern, value, bound)
+    elif isinstance(pattern, AnyCall):
+        if op_name(value) in pattern.names:
+            yield bound
     elif isinstance(pattern, tuple | list):
         if isinstance(value, tuple | list):
             yield from _all_match(pattern, value, bound, dtype)

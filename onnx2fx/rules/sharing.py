@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.coerce import MAX_HOST_ITEMS
-from onnx2fx.graph.nodes import bodies, op_name, stored
+from onnx2fx.graph.nodes import bodies, info, op_name, stored
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
 
@@ -19,7 +19,9 @@ def share_subexpressions(graph: fx.Graph) -> None:
             continue
         if is_in_place(node) or is_mutated(node):
             continue
-        key = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
+        key: Hashable = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
+        if op_name(node) == "size" and info(node).value is not None:
+            key = info(node).value
         if (first := seen.setdefault(key, node)) is not node:
             substitute(node, first)
 

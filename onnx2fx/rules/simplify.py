@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
-from onnx2fx.graph.values import Tensor
-from onnx2fx.rules.engine import Rules
-from onnx2fx.rules.pattern import either
+from onnx2fx.graph import dims
+from onnx2fx.graph.infer import COMPARISONS
+from onnx2fx.graph.values import Tensor, call
+from onnx2fx.rules.engine import Rules, inputs_of, wrap
+from onnx2fx.rules.facts import broadcasts_into
+from onnx2fx.rules.pattern import AnyCall, either
 
 RULES = Rules()
 
@@ -39,3 +42,51 @@ def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
     if not _is_plain(dtype) or wide.is_floating_point != dtype.is_floating_point:
         return False
     return torch.promote_types(wide, dtype) == wide
+
+
+@RULES.add(lambda flags, number, x: flags.where(number, x))
+def masked_fill(flags: Tensor, number: float, x: Tensor, root: Tensor) -> Any:
+    if x.stored or not broadcasts_into(flags.shape, x.shape):
+        return None
+    return x.masked_fill(flags, number) if x.info.dtype == root.info.dtype else None
+
+
+@RULES.add(lambda x: ~~x, shared=True)
+def double_negation(x: Tensor) -> Tensor:
+    return x
+
+
+@RULES.add(lambda x: either(1 / x.sqrt(), x.sqrt().reciprocal()))
+def rsqrt(x: Tensor) -> Tensor:
+    return call(torch.rsqrt, x)
+
+
+@RULES.add(lambda x, low, high: x.clamp(low, None).clamp(None, high))
+def merge_clamps(x: Tensor, low: float, high: float) -> Tensor:
+    return x.clamp(low, high)
+
+
+@RULES.add(
+    lambda: AnyCall(
+        ("add", "sub", "mul", "truediv", "and_", "or_", "where", *COMPARISONS)
+    )
+)
+def needless_expand(root: Tensor) -> Tensor | None:
+    """The call would broadcast its operand just as far."""
+    args = list(wrap(root.node.args))
+    for position, arg in enumerate(args):
+        if expanded := inputs_of(arg, "expand"):
+            plain = [*args[:position], expanded[0], *args[position + 1 :]]
+            tensors = [x for x in plain if isinstance(x, Tensor)]
+            shapes = [x.shape for x in tensors if x.shape is not None]
+            alike = len(shapes) == len(tensors) and not root.node.kwargs
+            if alike and dims.broadcast_shapes(shapes) == root.shape:
+                return call(root.node.target, *plain)
+    return None
+
+
+@RULES.add(lambda flags, sizes, a, b: flags.expand(sizes).where(a, b))
+def expand_last(
+    flags: Tensor, sizes: tuple[Any, ...], a: float, b: float, root: Tensor
+) -> Tensor:
+    return call(torch.where, flags, a, b).typed(root.info.dtype).expand(*sizes)

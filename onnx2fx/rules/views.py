@@ -7,10 +7,12 @@ from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.values import Tensor
-from onnx2fx.rules.engine import Rules, used_once, wrap
+from onnx2fx.rules.engine import Rules, same_module, used_once, wrap
 from onnx2fx.rules.pattern import Pattern, arguments, either
 
 RULES = Rules()
+# For after the fusions that begin or end with a reshape of their own.
+LATER = Rules()
 _RESHAPES = frozenset(["reshape", "flatten", "squeeze", "unsqueeze"])
 
 
@@ -71,7 +73,7 @@ def merge_permutes(x: Tensor, root: Tensor) -> Tensor | None:
     outer, inner = axis_order(root.node), axis_order(x.node)
     if outer is None:
         return None
-    if inner is not None:
+    if inner is not None and same_module(x.node, root.node):
         order = [inner[axis] for axis in outer]
         if used_once(x) or order == sorted(order):
             return permuted(wrap(x.node.args[0]), order)
@@ -84,14 +86,14 @@ def same_shape(x: Tensor, root: Tensor) -> Tensor | None:
     """Reshapes that end where they began."""
     if not is_reshape(root.node) or root.shape is None:
         return None
-    if x.shape != root.shape and is_reshape(x.node):
+    if x.shape != root.shape and is_reshape(x.node) and same_module(x.node, root.node):
         x = wrap(x.node.args[0])
     return x if x.shape == root.shape else None
 
 
-@RULES.add(lambda x, sizes: x.reshape(sizes))
+@LATER.add(lambda x, sizes: x.reshape(sizes))
 def merge_reshapes(x: Tensor, root: Tensor) -> Tensor | None:
-    if not is_reshape(x.node) or not used_once(x):
+    if not is_reshape(x.node) or not used_once(x) or not same_module(x.node, root.node):
         return None
     source: Tensor = wrap(x.node.args[0])
     return source.reshape(*wrap(root.node.args[1:]))

@@ -1,0 +1,68 @@
+"""Folds computations on constants alone, such as a grid of anchors, into buffers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.graph import dims
+from onnx2fx.graph.evaluate import evaluate
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.nodes import bodies, info, op_name, stored
+from onnx2fx.reader.stored import Stored
+from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
+from onnx2fx.rules.views import axis_order, is_reshape
+
+_MAX_ITEMS = 2**18
+# These cost little to run and say more than the buffer that they would fill.
+_SOURCES = frozenset(["zeros", "ones", "full", "arange", "eye"])
+_GROWING = frozenset(["expand", "expand_as", "repeat"])
+_LIGHT = frozenset([*_SOURCES, *_GROWING, "to", "triu", "tril"])
+
+
+def fold_constants(graph: fx.Graph) -> None:
+    worth: dict[fx.Node, bool] = {}  # of each constant node: would folding save work?
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        if all(operand in worth for operand in inputs) and _may_fold(node):
+            worth[node] = _does_work(node) or any(worth[n] for n in inputs)
+    known: dict[fx.Node, Any] = {}
+    # From the end, so that only the values that the rest needs are stored.
+    for node in reversed([node for node, saves in worth.items() if saves]):
+        if node._erased or op_name(node) in _GROWING:
+            continue
+        try:
+            with torch.no_grad():
+                data = Stored.of(evaluate(node, known).clone())
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+            continue  # it may lie in a branch that is never taken
+        with graph.inserting_before(node):
+            folded = graph.create_node("get_attr", "stored", name="v")
+        folded.meta.update(stored=data, info=Info.of(data))
+        substitute(node, folded)
+
+
+def _may_fold(node: fx.Node) -> bool:
+    known = info(node)
+    shape = dims.static(known.shape)
+    if shape is None or math.prod(shape) > _MAX_ITEMS or not known.is_tensor:
+        return False
+    if known.narrow or known.dtype is None:
+        return False
+    if data := stored(node):
+        return not data.learned and not _may_be_quantised(data)
+    if node.meta.get("random") or bodies(node) or is_mutated(node):
+        return False
+    return bool(op_name(node)) and not is_in_place(node)
+
+
+def _may_be_quantised(data: Stored) -> bool:
+    if data.dtype.is_floating_point:
+        return data.dtype.itemsize == 1
+    return data.dtype not in (torch.bool, torch.int64)
+
+
+def _does_work(node: fx.Node) -> bool:
+    name = op_name(node)
+    return bool(name) and not (name in _LIGHT or is_reshape(node) or axis_order(node))

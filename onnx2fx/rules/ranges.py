@@ -1,0 +1,145 @@
+"""Indexing and comparing with ranges, where a person would write neither."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from onnx2fx.graph import dims
+from onnx2fx.graph.dims import Dim, Sym
+from onnx2fx.graph.nodes import DEVICE, info, op_name
+from onnx2fx.graph.scalars import Scalar, value_of
+from onnx2fx.graph.values import Tensor, call
+from onnx2fx.rules.engine import Rules, before, inputs_of, wrap
+from onnx2fx.rules.facts import counting_axis, fill_of, meet
+from onnx2fx.rules.indexing import ALL, indexed
+from onnx2fx.rules.pattern import Call, either
+
+RULES = Rules()
+
+
+@RULES.add(lambda x, other: other & x)
+def and_true(x: Tensor, other: Any, root: Tensor) -> Tensor | None:
+    if x.info.dtype != torch.bool or not _is_true(other):
+        return None
+    if not isinstance(other, Tensor) or (x.shape and x.shape == root.shape):
+        return x
+    if x.shape is None or other.shape is None or len(other.shape) > len(x.shape):
+        return None
+    sizes = [-1] * len(x.shape)
+    for axis, dim in enumerate(other.shape, -len(other.shape)):
+        if dim != 1 and dim != x.shape[axis]:
+            if x.shape[axis] != 1:
+                return None
+            sizes[axis] = other.size(axis)
+    return x.expand(*sizes)
+
+
+def _is_true(x: Any) -> bool:
+    if args := inputs_of(x, "ge"):
+        return counting_axis(args[0]) is not None and args[1] == 0
+    if isinstance(x, Tensor) and x.stored and x.dtype == torch.bool:
+        return bool(x.stored.read().all())
+    return fill_of(x) == 1
+
+
+@RULES.add(
+    lambda x, flat, rows, width, columns, sizes: x.reshape(flat)[
+        rows * width + columns
+    ].reshape(sizes)
+)
+def every_element(
+    x: Tensor, flat: Any, rows: Tensor, width: Any, columns: Tensor, root: Tensor
+) -> Tensor | None:
+    """`x[rows, columns]` with whole ranges, as the TorchScript exporter writes it."""
+    if isinstance(width, Tensor):  # a size, as a tensor of one element
+        made = op_name(width.node) == "tensor" and width.shape == (1,)
+        width = wrap(width.node.args[0])[0] if made else None
+    if flat not in ((-1,), (-1, 1)) or x.rank != 2 or value_of(width) != x.dim_at(1):
+        return None
+    return _spread(x, [rows, columns], root)
+
+
+@RULES.add(lambda x, parts: Call("indexing.gather_nd", (x, parts.stack(-1))))
+def stacked_indices(x: Tensor, parts: tuple[Tensor, ...], root: Tensor) -> Any:
+    """Indexing broadcasts its operands itself, and needs them in no one tensor."""
+    plain = [args[0] if (args := inputs_of(p, "expand")) else p for p in parts]
+    shapes = [part.shape for part in plain if part.shape is not None]
+    whole = (
+        len(shapes) == len(parts) and dims.broadcast_shapes(shapes) == parts[0].shape
+    )
+    return x[tuple(plain if whole else parts)]
+
+
+@RULES.add(lambda x, key: x[key])
+def whole_ranges(x: Tensor, key: tuple[Tensor, ...], root: Tensor) -> Tensor | None:
+    return _spread(x, list(key), root)
+
+
+def _spread(x: Tensor, indices: list[Tensor], root: Tensor) -> Tensor | None:
+    """`x` with new axes, if each of `indices` runs through one of its axes in turn."""
+    if not x.shape or not root.shape or len(indices) != len(x.shape):
+        return None
+    axes: list[int] = []
+    for index, size in zip(indices, x.shape, strict=True):
+        axis = counting_axis(index)
+        if axis is None or index.rank != root.rank or (axes and axis <= axes[-1]):
+            return None
+        if not meet(index.dim_at(axis), size) or root.shape[axis] != index.dim_at(axis):
+            return None
+        axes.append(axis)
+    key = [ALL if axis in axes else None for axis in range(-len(root.shape), 0)]
+    if any(
+        item is None and dim != 1 for item, dim in zip(key, root.shape, strict=True)
+    ):
+        return None
+    return indexed(x, key)
+
+
+@RULES.add(
+    lambda x, table, stop, w: x + table[either(stop, (ALL, stop))].embedding(w),
+)
+def positions(
+    x: Tensor, table: Tensor, stop: slice, w: Tensor, root: Tensor
+) -> Tensor | None:
+    """A stored range that is cut to the length of `x` is a `torch.arange`.
+
+    They differ only past the table's end, where either way fails.
+    """
+    length, data = stop.stop, table.stored
+    if data is None or counting_axis(table) != -1 or w.dim_at(0) != data.numel:
+        return None
+    if not isinstance(length, Scalar) or stop.start or stop.step or (x.rank or 0) < 2:
+        return None
+    if not isinstance(size := length.info.value, Sym) or dims.lowest(size) < 0:
+        return None
+    looked_up = next(n for n in root.node.all_input_nodes if n is not x.node)
+    cut = Tensor(looked_up.all_input_nodes[0])
+    if not meet(x.dim_at(-2), size) or cut.dim_at(-1) == data.numel:
+        return None
+    with before(looked_up, cut.node):
+        ids = call(torch.arange, length, device=DEVICE).typed(torch.int64, [length])
+        ids = indexed(ids, [*[None] * (len(data.shape) - 1), ALL])
+        ids.named("position_ids")
+    with before(root.node, looked_up):
+        embedded = call(F.embedding, ids, w)
+    result: Tensor = x + embedded
+    _equate(root.node.graph, root.dim_at(-2), result.dim_at(-2), x.dim_at(-2))
+    return result
+
+
+def _equate(
+    graph: fx.Graph, old: Dim | None, new: Dim | None, kept: Dim | None
+) -> None:
+    """Tell all nodes that the size `old`, a broadcast, has turned out to be `new`."""
+    if not isinstance(old, Sym) or new is None or old in (new, kept):
+        return
+    for node in graph.nodes:
+        known = info(node)
+        if known.shape and old in known.shape:
+            shape = tuple(new if dim == old else dim for dim in known.shape)
+            node.meta["info"] = replace(known, shape=shape)
+        elif known.value == old:
+            node.meta["info"] = replace(known, value=new)
