@@ -4,6 +4,7 @@ Other calls get theirs from `Tensor.typed`, or from onnx's inference for the who
 ONNX node. A rule here gives up (with None) rather than guess.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -135,8 +136,10 @@ def _reshape(x: fx.Node, *args: Any) -> Info:
     shape = list(map(dim_of, sizes))
     if -1 in sizes and before is not None:
         axis = list(sizes).index(-1)
-        others = dims.product(shape[:axis] + shape[axis + 1 :])
-        size = dims.floordiv(dims.product(before), others)
+        # Cancel equal sizes first: a product of sums can't be divided back.
+        had, kept = Counter(before), Counter(shape[:axis] + shape[axis + 1 :])
+        total, others = (dims.product(c.elements()) for c in (had - kept, kept - had))
+        size = dims.floordiv(total, others)
         shape[axis] = size if dims.lowest(size) >= 0 else dims.opaque("size", size)
     return _reshaped(x, shape)
 
