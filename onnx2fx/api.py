@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from torch import fx, nn
 
-from onnx2fx import output, pipeline
+from onnx2fx import pipeline
 from onnx2fx.codegen.graph_module import graph_module
+from onnx2fx.conversion import convert_to, title
+from onnx2fx.errors import about
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate
-from onnx2fx.output.paths import module_name
+from onnx2fx.output.paths import module_name, weights_beside
 from onnx2fx.reader import Source, read
 from onnx2fx.structure import design
 
@@ -32,27 +33,30 @@ def convert(
     force: bool = False,
     **options: Any,
 ) -> Result:
-    """Write `name.py` and `name.safetensors` into `out_dir`."""
-    translation = pipeline.translate(read(source), _title(source), Options.of(options))
-    stem = module_name(name or Path(_title(source)).stem)
-    module_path = Path(out_dir) / f"{stem}.py"
-    weights_path = output.write(translation, module_path, force)
-    return Result(module_path, weights_path, translation.warnings)
+    """Write `name.py` and `name.safetensors` into `out_dir`.
+
+    Files that are up to date are left alone. Those that were edited, or that onnx2fx
+    didn't write, are replaced only with `force`.
+    """
+    path = Path(out_dir) / f"{module_name(name or Path(title(source)).stem)}.py"
+    conversion = convert_to(source, path, Options.of(options), force)
+    return Result(path, weights_beside(path), conversion.warnings)
 
 
 def load(
     source: Source, device: str | torch.device | None = None, **options: Any
 ) -> nn.Module:
     """The module that `convert` would write, imported and in eval mode."""
-    translation = pipeline.translate(read(source), _title(source), Options.of(options))
-    return instantiate(translation.code, translation.tensors).to(device)
+    settings = Options.of(options)
+    with about(source):
+        translation = pipeline.translate(read(source), title(source), settings)
+        module = instantiate(translation.code, translation.tensors)
+    return module.to(device)
 
 
 def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     """The model as one flat, runnable FX graph."""
-    program = pipeline.to_program(read(source), Options.of(options))
-    return graph_module(design(program, flat=True))
-
-
-def _title(source: Source) -> str:
-    return "model.onnx" if isinstance(source, onnx.ModelProto) else Path(source).name
+    settings = Options.of(options)
+    with about(source):
+        program = pipeline.to_program(read(source), settings)
+        return graph_module(design(program, flat=True))

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx2fx.errors import Error
+from onnx2fx.errors import Error, about, printable
 
 if TYPE_CHECKING:
     from onnx2fx.inspection import Summary, Value
@@ -18,7 +18,12 @@ _MAX_FILES = 5  # some exporters write a file for each weight
 
 def add_parser(commands: Any) -> None:
     summary = "describe a model, and list what can't be converted"
-    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser = commands.add_parser(
+        "inspect",
+        help=summary,
+        description=summary,
+        epilog="example: onnx2fx inspect resnet50.onnx --json",
+    )
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
     parser.add_argument(
         "--plugin",
@@ -37,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     try:
         load_plugins(arguments.plugin)
-        summary = inspect(arguments.model)
+        with about(arguments.model):
+            summary = inspect(arguments.model)
     except Error as error:
         if arguments.json:
             print(json.dumps({"error": str(error)}))
@@ -70,7 +76,7 @@ def _text(summary: Summary) -> str:
         "unsupported": [*map(str, summary.unsupported), *summary.problems],
     }
     return "\n".join(
-        f"{'' if index else title:13}{line if line.isprintable() else repr(line)[1:-1]}"
+        f"{'' if index else title:13}{printable(line)}"
         for title, lines in rows.items()
         for index, line in enumerate(lines or ["none"])
     )

@@ -10,7 +10,12 @@ import onnx2fx
 
 def add_parser(commands: Any) -> None:
     summary = "run the generated module beside onnxruntime, and compare the outputs"
-    parser = commands.add_parser("verify", help=summary, description=summary)
+    parser = commands.add_parser(
+        "verify",
+        help=summary,
+        description=summary,
+        epilog="example: onnx2fx verify minilm.onnx --dim batch_size=2",
+    )
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx")
     add("--module", type=Path, metavar="FILE.py", help="check this generated file")

@@ -1,0 +1,77 @@
+"""Converts one model to files: what the command line and `convert` share."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx2fx import pipeline, plugins
+from onnx2fx.errors import OutputError, UnsupportedError, about
+from onnx2fx.options import Options
+from onnx2fx.output.origin import origin
+from onnx2fx.output.pair import Pair
+from onnx2fx.output.paths import readable
+from onnx2fx.output.staging import clean_up
+from onnx2fx.output.weights import Progress
+from onnx2fx.reader import Source, read
+from onnx2fx.reader.model import Model
+
+
+@dataclass(frozen=True)
+class Conversion:
+    written: bool  # False if the files were up to date
+    warnings: list[str]
+
+
+def title(source: Source) -> str:
+    """What the generated docstring calls the model."""
+    is_path = isinstance(source, str | os.PathLike)
+    return readable(Path(source).name) if is_path else "model.onnx"
+
+
+def convert_to(
+    source: Source,
+    module_path: Path,
+    options: Options,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Conversion:
+    plugins.load_plugins(options.plugin)
+    with about(source):
+        model, pair = read(source), Pair(module_path, force)
+        _protect_source(source, model, pair)
+        found = pair.stamp()
+        clean_up(module_path)
+        custom_ops = bool(plugins.fingerprint())
+        entries = origin(source, model, title(source), options, custom_ops)
+        # Only translating again shows the warnings, or what a plugin now prints.
+        settled = found and not custom_ops and "warnings" not in found
+        if found and settled and entries.items() <= found.items():
+            return Conversion(False, [])
+        translation = pipeline.translate(model, title(source), options)
+        if translation.warnings:
+            entries["warnings"] = str(len(translation.warnings))
+        if pair.holds(translation.code, entries):
+            return Conversion(False, translation.warnings)
+        _check_compiles(translation.code)
+        pair.write(translation, entries, progress)
+        return Conversion(True, translation.warnings)
+
+
+def _protect_source(source: Source, model: Model, pair: Pair) -> None:
+    """External data is often called model.safetensors. Not even --force replaces it."""
+    inputs = {extent.path for extent in model.external}
+    if isinstance(source, str | os.PathLike):
+        inputs.add(Path(source))
+    for output in filter(os.path.exists, (pair.module, pair.weights)):
+        if any(map(output.samefile, inputs)):
+            raise OutputError(f"{output} is part of the model itself; write elsewhere")
+
+
+def _check_compiles(code: str) -> None:
+    """Python has limits of its own, such as 20 nested loops."""
+    try:
+        compile(code, "model.py", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise UnsupportedError(
+            f"Python can't compile the generated code ({error.msg}); simplify the model"
+        ) from error

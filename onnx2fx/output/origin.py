@@ -1,0 +1,65 @@
+"""What a conversion was made from, as the stamp records it."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import onnx
+import xxhash
+from google.protobuf.message import Message
+
+import onnx2fx
+from onnx2fx.options import Options
+from onnx2fx.output.stamp import new_hash
+from onnx2fx.reader import Source
+from onnx2fx.reader.model import Model
+from onnx2fx.reader.stored import Extent
+
+_CHUNK = 2**20
+
+
+def origin(
+    source: Source, model: Model, title: str, options: Options, custom_ops: bool
+) -> dict[str, str]:
+    # Only those that are set, so that a new option leaves old stamps as they are.
+    chosen = [
+        each.name if value is True else f"{each.name}={value!a}"
+        for each in fields(options)
+        if each.name != "plugin"  # holds paths
+        and (value := getattr(options, each.name)) != each.default
+    ]
+    digest = new_hash(f"{title}\0".encode())
+    if isinstance(source, onnx.ModelProto):
+        _add_message(digest, source)
+    else:
+        path = Path(source)
+        _add_extents(digest, [Extent(path, 0, path.stat().st_size), *model.external])
+    return {
+        "version": onnx2fx.__version__,
+        "options": " ".join(sorted(chosen + ["plugin"] * custom_ops)) or "none",
+        "source": digest.hexdigest(),
+    }
+
+
+def _add_extents(digest: xxhash.xxh3_128, extents: Iterable[Extent]) -> None:
+    buffer = memoryview(bytearray(_CHUNK))
+    for extent in extents:
+        for chunk in extent.chunks(buffer):
+            digest.update(chunk)
+
+
+def _add_message(digest: xxhash.xxh3_128, value: Any) -> None:
+    """Field by field, because protobuf can't serialise a model over 2 GB."""
+    if not isinstance(value, Message):
+        digest.update(ascii(value).encode())
+    elif isinstance(value, onnx.TensorProto) and value.HasField("raw_data"):
+        digest.update(ascii((value.name, value.data_type, list(value.dims))).encode())
+        digest.update(value.raw_data)
+    elif isinstance(value, onnx.ModelProto | onnx.GraphProto):
+        for field, content in value.ListFields():
+            for item in content if field.is_repeated else [content]:
+                digest.update(f"\0{field.name}\0".encode())
+                _add_message(digest, item)
+    else:
+        digest.update(value.SerializeToString(deterministic=True))

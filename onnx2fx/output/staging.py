@@ -1,0 +1,65 @@
+"""Makes a module and its weights appear whole, and never as a mismatched pair."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from onnx2fx.output.paths import weights_beside
+
+
+class Stage:
+    """Hidden files beside the final ones, for the process that holds the lock."""
+
+    def __init__(self, module_path: Path) -> None:
+        self.final_module, self.final_weights = module_path, weights_beside(module_path)
+        self.module = _hidden(self.final_module, "partial")
+        self.weights = _hidden(self.final_weights, "partial")
+        self.lock = _hidden(module_path, "lock")
+
+    def commit(self) -> None:
+        """The module goes first and comes last: weights alone can't be run."""
+        self.final_module.unlink(missing_ok=True)
+        # Python trusts bytecode if the source has the same size and second.
+        with suppress(OSError):
+            os.unlink(importlib.util.cache_from_source(self.final_module))
+        self.weights.replace(self.final_weights)
+        self.module.replace(self.final_module)
+
+    def clear(self) -> None:
+        self.module.unlink(missing_ok=True)
+        self.weights.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(module_path: Path, wait: bool = True) -> Iterator[Stage]:
+    """Waits for any other process that writes the same module. Leaves nothing over."""
+    stage = Stage(module_path)
+    module_path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with FileLock(stage.lock, timeout=-1 if wait else 0):
+            if not stage.lock.exists():  # its last holder has just deleted it
+                continue
+            try:
+                stage.clear()
+                yield stage
+            finally:
+                with suppress(OSError):
+                    stage.clear()
+                    stage.lock.unlink()
+            return
+
+
+def clean_up(module_path: Path) -> None:
+    """Delete what a killed process left behind, unless one is at work there."""
+    stage = Stage(module_path)
+    if any(map(os.path.lexists, (stage.lock, stage.module, stage.weights))):
+        with suppress(OSError), staged(module_path, wait=False):
+            pass
+
+
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.onnx2fx-{suffix}")
