@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from onnx2fx.errors import Error, InvalidModelError
 from onnx2fx.graph.types import declared_info
 from onnx2fx.lower.support import Unsupported, unsupported_ops
 from onnx2fx.reader.external import DataFiles
+from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.parse import parse_model
 from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.stored import Extent
-from onnx2fx.reader.wire import load_without_weights
 
 _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
@@ -75,15 +74,10 @@ class _LenientFiles(DataFiles):
 
 
 def inspect(path: Path) -> Summary:
-    try:
-        proto, embedded = load_without_weights(path)
-    except OSError as error:
-        raise InvalidModelError(f"can't read the file: {error.strerror}") from error
-    except (DecodeError, ValueError) as error:
-        raise InvalidModelError("not an ONNX file, or cut short") from error
+    proto, embedded = load_file(path)
     if not proto.HasField("graph"):
         raise InvalidModelError("not an ONNX model: it has no graph")
-    files = _LenientFiles(path, embedded)
+    files = _LenientFiles(path.absolute(), embedded)
     problems, unsupported = [], []
     ops = [(node.domain, node.op_type) for node in all_nodes(proto)]
     try:

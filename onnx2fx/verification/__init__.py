@@ -2,19 +2,20 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 
-from onnx2fx import pipeline
-from onnx2fx.errors import Error, UsageError
+from onnx2fx.conversion import title
+from onnx2fx.errors import Error, UsageError, about
 from onnx2fx.graph.types import declared_info
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate
+from onnx2fx.pipeline import to_program, translate
+from onnx2fx.plugins import load_plugins
 from onnx2fx.reader import Source, read
 from onnx2fx.reader.dtypes import ONNX_TYPES
 from onnx2fx.reader.model import Model
@@ -52,37 +53,54 @@ def verify(
     settings, place = Options.of(options), usable_device(device)
     if not (0 <= (rtol or 0) < math.inf and 0 <= atol < math.inf):
         raise UsageError("rtol and atol must be finite, and not negative")
-    model = read(source)
-    title = "model.onnx" if isinstance(source, onnx.ModelProto) else Path(source).name
-    translation = None if module else pipeline.translate(model, title, settings)
-    tolerance = Tolerance(_default_rtol(model) if rtol is None else rtol, atol)
+    load_plugins(settings.plugin)
+    with about(source):
+        model = read(source)
+        tolerance = Tolerance(_default_rtol(model) if rtol is None else rtol, atol)
+        translation = None if module else translate(model, title(source), settings)
+        oracle = Oracle(source, model)
+        feeds, expected = find_inputs(oracle, inputs, dims or {})
+        oracle.close()
+        if translation:
+            built = instantiate(translation.code, translation.tensors).to(place)
+            subject = Subject(built, translation.code, place)
+        else:
+            subject = from_file(module or "", place)
+            settings = _as_stamped(settings, subject.code)
+        return _report(Trial(subject, oracle, feeds, expected, tolerance), settings)
 
-    oracle = Oracle(source, model)
-    feeds, expected = find_inputs(oracle, inputs, dims or {})
-    oracle.close()
-    if translation:
-        built = instantiate(translation.code, translation.tensors).to(place)
-        subject = Subject(built, translation.code, place)
-    else:
-        subject = from_file(module or "", place)
-    trial = Trial(subject, oracle, feeds, expected, tolerance)
+
+def _report(trial: Trial, settings: Options) -> Report:
     outputs, crash = trial.run()
-    given = {name: describe(to_torch(value)) for name, value in feeds.items()}
-    status = "passed" if all(output.ok for output in outputs) else "failed"
-    report = Report(status, given, outputs, tolerance.rtol, atol)
+    report = Report(
+        "passed" if all(output.ok for output in outputs) else "failed",
+        {name: describe(to_torch(value)) for name, value in trial.feeds.items()},
+        outputs,
+        trial.tolerance.rtol,
+        trial.tolerance.atol,
+        notes=[crash] if crash else [],
+    )
     if report.ok:
         return report
-
-    report = replace(report, notes=[crash] if crash else [])
+    model = trial.oracle.model
     try:
-        report, blamed = explain(trial, pipeline.to_program(model, settings), report)
+        report, blamed = explain(trial, to_program(model, settings), report)
         if blamed is None:
             return report
-        translation = translation or pipeline.translate(model, title, settings)
+        translation = translate(model, title(trial.oracle.source), settings)
     except Error as error:
         return replace(report, notes=[*report.notes, f"can't find the cause: {error}"])
-    divergence = locate(model.graph, blamed, translation, subject.code)
+    divergence = locate(model.graph, blamed, translation, trial.subject.code)
     return replace(report, first_divergence=divergence)
+
+
+def _as_stamped(settings: Options, code: str) -> Options:
+    """With the flags that `code` was generated with, so that its lines can be found."""
+    stamped = " ".join(re.findall(r"^# options: (.*)$", code, re.MULTILINE)).split()
+    flags: dict[str, Any] = {
+        name: True for name in stamped if vars(settings).get(name) is False
+    }
+    return replace(settings, **flags)
 
 
 def _default_rtol(model: Model) -> float:

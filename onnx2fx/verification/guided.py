@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnx2fx.verification.compare import (
     Tolerance,
+    describe,
     is_inexact,
     relative_errors,
     scale_of,
@@ -133,6 +134,12 @@ class Guide(_Hook):
         if not self.steer or not errors or min(errors.values()) == 0:
             return tensor
         return self.values[min(errors, key=errors.__getitem__)]
+
+    def agrees(self, got: Any, name: str) -> bool:
+        wanted = self.values[name]
+        if describe(got) != describe(wanted):
+            return False
+        return not got.numel() or self._error(got, name, scale_of(wanted)) is not None
 
     def _error(self, got: torch.Tensor, name: str, scale: float) -> float | None:
         """How far `got` is from this value; None if it is another one."""

@@ -146,9 +146,9 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
             users[name].append(node)
     constants = {k: v for each in graph.walk() for k, v in each.constants.items()}
     for node in graph.all_nodes():
-        if node.op in ("Identity", "Cast", "DequantizeLinear") and node.inputs:
-            if node.inputs[0] in constants and node.outputs:
-                constants[node.outputs[0]] = constants[node.inputs[0]]
+        keeps_shape = node.op in ("Identity", "Cast", "DequantizeLinear")
+        if keeps_shape and node.inputs[0] in constants:
+            constants[node.outputs[0]] = constants[node.inputs[0]]
     tables: dict[str, int] = {}
     for port in graph.inputs:
         pending = [port.name]

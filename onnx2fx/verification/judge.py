@@ -14,6 +14,7 @@ from onnx2fx.graph.program import Program
 from onnx2fx.verification.compare import Tolerance
 from onnx2fx.verification.divergence import downstream, first_missed
 from onnx2fx.verification.guided import Guide, Jitter, Meter
+from onnx2fx.verification.lowerings import wrongly_lowered
 from onnx2fx.verification.oracle import Feeds, Oracle
 from onnx2fx.verification.report import Output, Report
 from onnx2fx.verification.subject import ModuleError, Subject
@@ -79,19 +80,24 @@ def _explain(
     random = downstream(graph, sources)
     values = {name: value for name, value in values.items() if name not in random}
 
-    def follow(steer: bool) -> tuple[list[str], str | None]:
+    def follow(steer: bool) -> tuple[Guide, list[str]]:
         guide = Guide(values, quantised, trial.tolerance, steer)
-        wrong = [output.name for output in trial.run(guide)[0] if not output.ok]
-        missed = values.keys() - guide.seen
-        blamed = first_missed(graph, wrong, guide.seen, missed)
-        return wrong, None if blamed in random else blamed
+        return guide, [output.name for output in trial.run(guide)[0] if not output.ok]
+
+    def blame(wrong: list[str], seen: set[str]) -> str | None:
+        blamed = first_missed(graph, wrong, seen, values.keys() - seen)
+        return None if blamed in random else blamed
 
     def noted(note: str, **changes: Any) -> Report:
         return replace(failed, notes=[*failed.notes, note], **changes)
 
-    wrong, blamed = follow(steer=True)
-    if crashed or blamed or not random.issuperset(wrong):
-        return failed, blamed
+    guide, wrong = follow(steer=True)
+    if crashed:
+        # What the module never reached is not to blame.
+        return failed, next(iter(wrongly_lowered(program, trial.feeds, guide)), None)
+    if blame(wrong, guide.seen) or not random.issuperset(wrong):
+        faults = wrongly_lowered(program, trial.feeds, guide)
+        return failed, blame(wrong, guide.seen.difference(faults))
     if wrong:
         node = next(node for node in graph.nodes if sources[0] in node.outputs)
         note = f"{node} draws random numbers, so the outputs can't be compared"
@@ -105,7 +111,8 @@ def _explain(
         )
         return noted(note, status="passed", node_by_node=True), None
     note = "each step is within the tolerance, but their errors add up to more"
-    return noted(note), follow(steer=False)[1]
+    guide, wrong = follow(steer=False)
+    return noted(note), blame(wrong, guide.seen)
 
 
 def _effect_of_rounding(trial: Trial, outputs: list[Output]) -> str | None:

@@ -1,5 +1,6 @@
 """Runs the ONNX model under onnxruntime, with its optimisations off."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from google.protobuf.message import EncodeError
 
 from onnx2fx.errors import Error
 from onnx2fx.reader import Source
 from onnx2fx.reader.dtypes import ONNX_TYPES
+from onnx2fx.reader.external import DataFiles
+from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.protos import all_tensors
 from onnx2fx.reader.tensors import from_numpy
@@ -55,7 +59,7 @@ class Oracle:
         return _run(self._session, None, feeds)
 
     def values(self, names: Sequence[str], feeds: Feeds) -> dict[str, Any]:
-        """Intermediate values. Those inside subgraphs are out of reach, and left out."""
+        """Intermediate values. Those inside subgraphs are out of reach."""
         proto, folder = self._proto()
         _inline_functions(proto, self.model)
         reachable = {name for node in proto.graph.node for name in node.output}
@@ -72,23 +76,25 @@ class Oracle:
     def _proto(self) -> tuple[onnx.ModelProto, Path | None]:
         """A copy to edit, and the folder of its external data, which stays on disk."""
         if isinstance(self.source, onnx.ModelProto):
-            return onnx.ModelProto.FromString(self.source.SerializeToString()), None
-        path = Path(self.source)
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-        entries = [
-            entry
-            for tensor in all_tensors(proto)
-            if tensor.data_location == onnx.TensorProto.EXTERNAL
-            for entry in tensor.external_data
-            if entry.key == "location"
-        ]
-        if not entries:
+            return copy.deepcopy(self.source), None
+        path = Path(self.source).absolute()
+        proto, embedded = load_file(path)
+        files, external = DataFiles(path, embedded), []
+        for tensor in filter(files.holds, all_tensors(proto)):
+            extent = files.locate(tensor, tensor.name, 0)
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                external.append((tensor, extent.path))
+            else:
+                tensor.ClearField("external_data")
+                tensor.raw_data = extent.read().numpy().tobytes()
+        if not external:
             return proto, None
-        # onnxruntime refuses links that leave the folder; the reader has vetted them.
-        files = [(path.parent / e.value.replace("\\", "/")).resolve() for e in entries]
-        folder = Path(os.path.commonpath([file.parent for file in files]))
-        for entry, file in zip(entries, files, strict=True):
-            entry.value = file.relative_to(folder).as_posix()
+        # onnxruntime refuses links that leave the folder, so give it the real files.
+        folder = Path(os.path.commonpath([file.parent for _, file in external]))
+        for tensor, file in external:
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = file.relative_to(folder).as_posix()
         return proto, folder
 
 
@@ -110,9 +116,15 @@ def _session(proto: onnx.ModelProto, folder: Path | None) -> Any:
     if folder:
         options.add_session_config_entry(_DATA_FOLDER, str(folder))
     try:
-        return onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        data = proto.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise OracleError(
+            "a ModelProto over 2 GB can't be given to onnxruntime; "
+            "save it with external data, and pass its path"
+        ) from error
+    try:
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(data, options, providers=providers)
     except Exception as error:  # its errors have no base class of their own
         reason = str(error).strip()
         raise OracleError(f"onnxruntime can't load the model: {reason}") from error

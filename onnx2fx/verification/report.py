@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from onnx2fx.errors import printable
+
 Status = Literal["passed", "failed", "random"]
 
 
@@ -27,7 +29,7 @@ class Divergence:
     location: str | None  # in the generated code
 
     def __str__(self) -> str:
-        text = f"node {self.node!r} ({repr(self.op)[1:-1]}), value {self.value!r}"
+        text = f"node {self.node!r} ({printable(self.op)}), value {self.value!r}"
         return f"{text}\n  in {self.location}" if self.location else text
 
 
@@ -59,16 +61,16 @@ class Report:
 
     def __str__(self) -> str:
         names = [*self.inputs, *(output.name for output in self.outputs)]
-        width = max((len(_shown(name)) for name in names), default=0)
+        width = max((len(printable(name)) for name in names), default=0)
         lines = [
-            f"input   {_shown(name):{width}}  {kind}"
+            f"input   {printable(name):{width}}  {kind}"
             for name, kind in self.inputs.items()
         ]
         for output in self.outputs:
             finding = output.problem or f"error {output.error:.1e}"
             finding += "" if output.ok or output.problem else ", over the tolerance"
-            lines.append(f"output  {_shown(output.name):{width}}  {finding}")
-        lines += self.notes
+            lines.append(f"output  {printable(output.name):{width}}  {finding}")
+        lines += [printable(line) for note in self.notes for line in note.split("\n")]
         if self.first_divergence:
             lines.append(f"first divergence: {self.first_divergence}")
         return "\n".join([*lines, self._verdict()])
@@ -79,7 +81,3 @@ class Report:
         how = " node by node" * self.node_by_node
         floor = f", plus {self.atol:g}" if self.atol else ""
         return f"{self.status}{how} (tolerance {self.rtol:g} of the scale{floor})"
-
-
-def _shown(name: str) -> str:
-    return name if name.isprintable() else repr(name)

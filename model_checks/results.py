@@ -1,0 +1,120 @@
+"""The latest result of each check, and the page that is made from them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+
+from model_checks import cache
+from model_checks.registry import Check
+
+_INTRODUCTION = """\
+# Checked models
+
+`python -m model_checks docs` writes this page from the latest results.
+
+Each model is converted by the command line, straight from its exporter. The printed
+file is imported in a fresh process that can't import onnx2fx or onnx, and is compared
+with onnxruntime (optimisations off) on the CPU, at two input sizes where the model is
+dynamic. The `--flat` file and the `to_fx` graph must agree with it, and it must pass
+`black --check` and ruff's F rules.
+
+- **Weights** are *published* as an ONNX file, *pretrained* and exported by the check,
+  or *random* in the real architecture.
+- **Size** is *reduced* where the model is narrower or shallower than the original, and
+  *stand-in* where it only resembles the original.
+- **Nodes** counts the file's nodes, with Constant nodes and those in subgraphs.
+- **Error** is the largest difference as a share of the output's largest magnitude. The
+  limit is 1e-4. A model that amplifies rounding must instead pass
+  [node by node](verify.md#models-that-amplify-rounding), and has a loose limit on top.
+"""
+
+_MANUAL = """\
+## Running the checks
+
+From a checkout, in the environment that has the `dev` extra:
+
+```sh
+python -m model_checks list
+python -m model_checks run --quick       # small downloads only; CI runs this
+python -m model_checks run yolov8n piper
+python -m model_checks run --all         # about 25 GB of disk
+python -m model_checks docs
+```
+
+A model that can't be fetched is reported as skipped, with the reason. Exporting needs
+a second environment of several GB, which is installed in the cache on first use.
+`--rebuild` runs a recipe again; the generated files stay in `generated/NAME/`.
+
+| variable | meaning | default |
+|---|---|---|
+| `ONNX2FX_CHECKS_CACHE` | models, packages, results | `~/.cache/onnx2fx/model_checks` |
+| `ONNX2FX_EXPORT_PYTHON` | an interpreter to export with | one made in the cache |
+| `ONNX2FX_MODEL_FILES` | the folder of `face_detector_640.onnx` | `../shared/models` |
+
+## Adding a model
+
+Add a function to a file in `model_checks/families/`. It writes the ONNX file and
+returns the inputs to compare on. Import its packages inside it.
+
+```python
+@check("resnet18", Origin("torchvision", "random"), at_most(200))
+def resnet18(path):
+    import torchvision
+
+    net = calibrate(torchvision.models.resnet18(), photos(6, 224, 224))
+    feeds = [{"images": photos(1, 224, 224)}, {"images": photos(2, 160, 192)}]
+    return export(path, net, feeds, ["logits"], positional, IMAGE)
+```
+"""
+
+
+@dataclass
+class Result:
+    name: str
+    skipped: str | None = None  # the reason
+    problems: list[str] = field(default_factory=list)
+    nodes: int | None = None
+    lines: int | None = None
+    error: float | None = None
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.problems else "skipped" if self.skipped else "passed"
+
+    def save(self) -> None:
+        cache.folder("results").mkdir(parents=True, exist_ok=True)
+        cache.folder("results", f"{self.name}.json").write_text(
+            json.dumps(asdict(self))
+        )
+
+
+def latest(name: str) -> Result:
+    file = cache.folder("results", f"{name}.json")
+    if not file.exists():
+        return Result(name, skipped="not run")
+    return Result(**json.loads(file.read_text()))
+
+
+def page(checks: Iterable[Check]) -> str:
+    rows = [_row(check, latest(check.name)) for check in checks]
+    table = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    lines = "".join(f"| {' | '.join(cells)} |\n" for cells in table)
+    return f"{_INTRODUCTION}\n{lines}\n{_MANUAL}"
+
+
+def _row(check: Check, result: Result) -> dict[str, str]:
+    error = "" if result.error is None else f"{result.error:.1e}"
+    if error and check.compare.remark:
+        error += f" ({check.compare.remark})"
+    reasons = result.problems or filter(None, [result.skipped])
+    brief = "; ".join(r.partition("\n")[0].replace("|", "\\|") for r in reasons)
+    return {
+        "model": f"`{check.name}`",
+        "source": check.origin.source,
+        "weights": check.origin.weights,
+        "size": check.origin.size,
+        "nodes": "" if result.nodes is None else f"{result.nodes:,}",
+        "lines": "" if result.lines is None else f"{result.lines:,}",
+        "error": error,
+        "result": f"{result.status}: {brief}" if brief else result.status,
+    }

@@ -1,0 +1,46 @@
+"""Finds the nodes that onnx2fx itself got wrong, whatever is in the file.
+
+The FX graph knows which call ends each ONNX node, where a watcher of the file can't
+tell `cos(x) * 2` from a right `cos(x)` and a wrong next step.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.codegen.graph_module import graph_module
+from onnx2fx.graph.program import Program
+from onnx2fx.structure import design
+from onnx2fx.verification.guided import Guide
+from onnx2fx.verification.oracle import Feeds, to_torch
+
+
+def wrongly_lowered(program: Program, feeds: Feeds, guide: Guide) -> list[str]:
+    """The values that come out wrong from onnxruntime's own, in order."""
+    checker = _Checker(graph_module(design(program, flat=True)), guide)
+    try:
+        with torch.no_grad():
+            checker.run(*map(to_torch, feeds.values()))
+    except Exception:
+        source = checker.current.meta.get("source") if checker.current else None
+        checker.wrong += source.outputs[:1] if source else []
+    return checker.wrong
+
+
+class _Checker(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, guide: Guide) -> None:
+        super().__init__(module)
+        self.guide = guide
+        self.wrong: list[str] = []
+        self.current: fx.Node | None = None
+
+    def run_node(self, n: fx.Node) -> Any:
+        self.current = n
+        value = super().run_node(n)
+        for name in n.meta.get("values", ()):
+            if name in self.guide.values:
+                if not self.guide.agrees(value, name):
+                    self.wrong.append(name)
+                value = self.guide.values[name].clone()
+        return value

@@ -1,0 +1,90 @@
+"""The inputs that `verify` makes up."""
+
+import numpy as np
+import pytest
+
+from onnx2fx.errors import UsageError
+from onnx2fx.reader import read
+from onnx2fx.verification.inputs import find_inputs
+from onnx2fx.verification.oracle import Oracle, OracleError
+from tests.support import parse, randn
+
+
+def made(model, inputs=None, **dims):
+    return find_inputs(Oracle(model, read(model)), inputs, dims)[0]
+
+
+def text_model():
+    return parse(
+        """g (int64[b, n] ids, int64[b, n] kinds, int64[b, n] attention_mask,
+              int64[b] lengths) => (y) {
+            narrow = Cast <to = 6> (ids)
+            words = Gather(vocabulary, narrow)  extra = Gather(types, kinds)
+            y = Add(words, extra)
+        }""",
+        vocabulary=randn(500, 4),
+        types=randn(3, 4),
+    )
+
+
+def test_tokens_span_their_table_and_masks_have_padding():
+    feeds = made(text_model())
+    assert feeds["ids"].min() >= 0 and 250 < feeds["ids"].max() < 500
+    assert set(feeds["kinds"].flat) == {0, 1, 2}
+    assert feeds["attention_mask"][0].all()
+    assert feeds["attention_mask"][1].tolist() == [1] * 10 + [0] * 2
+    assert feeds["lengths"].tolist() == [12, 12]
+
+
+def test_given_inputs_and_dims_size_the_rest():
+    assert made(text_model(), n=5)["kinds"].shape == (2, 5)
+    feeds = made(text_model(), {"ids": np.ones((3, 7), np.int32)})
+    assert (feeds["ids"].dtype, feeds["kinds"].shape) == (np.int64, (3, 7))
+
+
+def test_sizes_are_tried_until_the_model_accepts_them():
+    model = parse(
+        "g (float[?, 3, ?, ?] x) => (y) { y = Reshape(x, shape) }",
+        shape=np.array([1, 3 * 224 * 224]),
+    )
+    image = made(model)["x"]
+    assert image.shape == (1, 3, 224, 224)
+    assert image.min() >= 0 and image.max() <= 1
+
+
+def test_an_unusual_size_must_be_given():
+    model = parse("g (float[1, ?] x) => (y) { y = Add(x, w) }", w=randn(2, 1, 19))
+    assert made(model, **{"x.1": 19})["x"].shape == (1, 19)
+    model = parse("g (float[1, ?] x) => (y) { y = MatMul(x, w) }", w=randn(19, 2))
+    with pytest.raises(OracleError, match="--inputs or --dim"):
+        made(model)
+
+
+def test_the_mask_covers_the_cache_and_the_new_tokens():
+    model = parse("""g (float[batch, sequence] x, float[batch, past_sequence] cache,
+                        float[batch, total_sequence] mask) => (y) {
+        all = Concat <axis = 1> (cache, x)  y = Mul(all, mask)
+    }""")
+    shapes = [value.shape for value in made(model, sequence=4).values()]
+    assert shapes == [(2, 4), (2, 3), (2, 7)]
+
+
+def test_inputs_stay_in_the_domain_of_a_root():
+    assert made(parse("g (float[9, 9] x) => (y) { y = Sqrt(x) }"))["x"].min() > 0
+
+
+@pytest.mark.parametrize(
+    ("inputs", "dims", "message"),
+    [
+        ({"id": [[1]]}, {}, "no input 'id'; it has 'ids', 'kinds'"),
+        ({"ids": [[1.5]]}, {}, "must be int64, not float64"),
+        ({"ids": [1]}, {}, r"must have the shape \['b', 'n'\], not \[1\]"),
+        ({}, {"m": 1}, "no dynamic dimension 'm'; it has 'b', 'n'"),
+        ({"ids": [[1]]}, {"n": 2}, "'n' is set to 2, but is 1 in input 'ids'"),
+        ("absent.npz", {}, "can't read absent.npz"),
+        (__file__, {}, "not an .npz file"),
+    ],
+)
+def test_wrong_inputs(inputs, dims, message):
+    with pytest.raises(UsageError, match=message):
+        made(text_model(), inputs, **dims)
