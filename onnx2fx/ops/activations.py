@@ -15,7 +15,7 @@ from onnx2fx.ops.registry import op
 from onnx2fx.ops.shapes import flatten
 from onnx2fx.ops.unary import as_float
 from onnx2fx.reader.model import Node
-from onnx2fx.runtime.activations import hardmax
+from onnx2fx.runtime.activations import hardmax, precise_log_softmax
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632, 1.050701
 _FLOAT_MAX = torch.finfo(torch.float32).max
@@ -163,9 +163,10 @@ def clip_by_attributes(
 @op("Softmax", "LogSoftmax", "Hardmax", since=13)
 def softmax(x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
     dim = -1 if x.axis(axis) + 1 == x.rank else axis
-    if node.op == "Hardmax":
-        return call(hardmax, x, dim=dim).like(x)
-    return x.softmax(dim=dim) if node.op == "Softmax" else x.log_softmax(dim=dim)
+    if node.op == "Softmax":
+        return x.softmax(dim=dim)
+    function = hardmax if node.op == "Hardmax" else precise_log_softmax
+    return call(function, x, dim=dim).like(x)
 
 
 @op("Softmax", "LogSoftmax", "Hardmax")

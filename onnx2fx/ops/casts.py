@@ -37,7 +37,10 @@ def cast(
     if to in _MINIFLOATS:
         y = call(casts.to_minifloat, _wide_float(x), *_MINIFLOATS[to])
     elif to in NARROW:
-        y = call(casts.wrap_to_bits, x, bit_width(to), signed=dtype.is_signed)
+        narrow = (
+            casts.truncate_to_bits if x.dtype.is_floating_point else casts.wrap_to_bits
+        )
+        y = call(narrow, x, bit_width(to), signed=dtype.is_signed)
     elif is_float8(dtype):
         y = _to_float8(_wide_float(x), dtype, bool(saturate), round_mode)
     else:
@@ -61,7 +64,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     if source == to:
         return x
     if to not in NARROW:
-        return x.view(dtype).like(x).typed(dtype)
+        return call(casts.reinterpret, x, dtype).typed(dtype, x.shape)
     y = x
     if source in _MINIFLOATS:
         y = call(casts.minifloat_to_bits, y, *_MINIFLOATS[source])

@@ -107,7 +107,7 @@ def _mean(x: Tensor, along: Axes) -> Tensor:
 
 
 def _summed(x: Tensor) -> Tensor:
-    """`x` in a dtype whose sums and squares don't overflow before the last step."""
+    """`x` in a dtype whose sums don't overflow before the last step."""
     return x.to(torch.float32) if x.dtype == torch.float16 else as_float(x)
 
 
@@ -121,7 +121,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL2": lambda x, along: along("norm", as_float(x), p=2),
     "ReduceSumSquare": lambda x, along: along("sum", x.square()),
     "ReduceLogSum": lambda x, along: call(torch.log, along("sum", _summed(x))),
-    "ReduceLogSumExp": lambda x, along: along("logsumexp", as_float(x)),
+    "ReduceLogSumExp": lambda x, along: along("logsumexp", _summed(x)),
 }
 
 

@@ -9,6 +9,7 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.facts import is_float
 from onnx2fx.rules.pattern import Pattern, either, over, product
+from onnx2fx.runtime.activations import precise_log_softmax
 
 RULES = Rules()
 
@@ -74,3 +75,15 @@ def hardsigmoid(x: Tensor) -> Tensor | None:
 )
 def hardswish(x: Tensor) -> Tensor | None:
     return _floating(F.hardswish, x)
+
+
+def _log_softmax(x: Pattern, dim: Pattern) -> Pattern:
+    shifted = x - x.amax(dim, True)
+    return shifted - shifted.exp().sum(dim, True).log()
+
+
+@RULES.add(_log_softmax, anchor="amax")
+def log_softmax(x: Tensor, dim: Any) -> Tensor | None:
+    if not isinstance(dim, int) or not is_float(x):
+        return None
+    return call(precise_log_softmax, x, dim=dim).like(x)

@@ -2,6 +2,18 @@ import torch
 from torch import Tensor
 
 
+def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bits, read as another dtype."""
+    return x.view(dtype)
+
+
+def truncate_to_bits(x: Tensor, bits: int, signed: bool) -> Tensor:
+    """Floats as integers of so many bits, held in 8. One that doesn't fit gives 0."""
+    whole, low = x.float().trunc(), -(2 ** (bits - 1)) if signed else 0
+    fitting = torch.where((whole >= low) & (whole < low + 2**bits), whole, 0)
+    return fitting.to(torch.int8 if signed else torch.uint8)
+
+
 def wrap_to_bits(x: Tensor, bits: int, signed: bool) -> Tensor:
     """Keep the low `bits` of each integer, held in 8 bits."""
     offset = 2 ** (bits - 1) if signed else 0
