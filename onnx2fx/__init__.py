@@ -11,13 +11,20 @@ from onnx2fx.errors import Error
 if TYPE_CHECKING:
     from onnx2fx import backend
     from onnx2fx.api import convert, load, to_fx
+    from onnx2fx.ops.custom import register_op
     from onnx2fx.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["Error", "backend", "convert", "load", "to_fx", "verify"]
+__all__ = ["Error", "backend", "convert", "load", "register_op", "to_fx", "verify"]
 
 # Imported on first use, so that `onnx2fx --help` doesn't wait for torch.
-_HOMES = {"convert": "api", "load": "api", "to_fx": "api", "verify": "verification"}
+_HOMES = {
+    "convert": "api",
+    "load": "api",
+    "register_op": "ops.custom",
+    "to_fx": "api",
+    "verify": "verification",
+}
 
 
 def __getattr__(name: str) -> Any:

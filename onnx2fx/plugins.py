@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import inspect
 import linecache
 import os
 import sys
@@ -30,14 +29,13 @@ def load_plugins(specs: Iterable[Spec]) -> None:
 
 
 def fingerprint() -> str:
-    """A hash of the custom operators registered so far; empty if there are none."""
-    custom = sys.modules.get("onnx2fx.ops.custom")
-    if custom is None or not custom.CUSTOM_OPS:
+    """A hash of how the custom operators would print; empty if there are none."""
+    registry = sys.modules.get("onnx2fx.ops.registry")
+    if not getattr(registry, "CUSTOM", None):
         return ""
-    digest = hashlib.sha256()
-    for key, function in sorted(custom.CUSTOM_OPS.items()):
-        digest.update(repr((key, inspect.getsource(function))).encode())
-    return digest.hexdigest()
+    from onnx2fx.codegen.custom import registered_sources
+
+    return hashlib.sha256(registered_sources().encode()).hexdigest()
 
 
 def _import_file(path: Path) -> None:

@@ -10,9 +10,11 @@ import black
 
 from onnx2fx.codegen import preamble
 from onnx2fx.codegen.constructor import constructor
+from onnx2fx.codegen.custom import CustomSources
 from onnx2fx.codegen.forward import Line, forward
 from onnx2fx.codegen.helpers import Helpers, is_helper
 from onnx2fx.graph.nodes import all_nodes
+from onnx2fx.ops.custom import CustomOp
 from onnx2fx.structure.identifiers import unique
 from onnx2fx.structure.layout import ClassDef, Layout
 
@@ -61,6 +63,10 @@ def print_file(layout: Layout, title: str) -> Printed:
         for node in all_nodes(owner.graph):
             if is_helper(node.target):
                 helpers.add(node.target)
+    custom = CustomSources(helpers)
+    for node in (n for owner in layout.classes for n in all_nodes(owner.graph)):
+        if isinstance(node.target, CustomOp):
+            node.meta["callee"] = custom.add(node.target)
     names = {*helpers.names, *(entry.bound for entry in preamble.IMPORTS), "load"}
     taken = {*names, *dir(builtins), *keyword.kwlist, "Model"}
     for owner in layout.classes[:-1]:

@@ -1,8 +1,10 @@
-"""Control flow nodes as Python's `if` and `for`."""
+"""Control flow nodes as Python's `if`, `for` and `while`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,32 +13,83 @@ from torch import fx
 from onnx2fx.codegen import literals
 from onnx2fx.graph import control
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import bodies, info, placeholders
+from onnx2fx.graph.nodes import bodies, info, placeholders, results
 from onnx2fx.structure.identifiers import identifier, singular, snake_case
 from onnx2fx.structure.layout import each
 
 if TYPE_CHECKING:
-    from onnx2fx.codegen.forward import Block, Step
+    from onnx2fx.codegen.forward import Block, Line, Step
 
 _COUNTER = Info(torch.int64, (), host=True)
 _MODULE = Info(parts=())
+_FLAG = Info(torch.bool, (), host=True)
 
 
 def _branch(step: Step) -> None:
     block, node = step.block, step.statement.node
-    block.emit(f"if {block.text(node.args[0], node)}:")
+    test = block.text(node.args[0], node)
     held = dict(block.variables.held)
     captured = [_share_captures(block, node, body) for body in bodies(node)]
     names = step.name_targets()
-    for body, reading in zip(bodies(node), captured, strict=True):
-        if body is not bodies(node)[0]:
-            block.emit("else:")
-        inner = block.indented([name for name in names if name not in reading])
-        inner.variables.held = dict(held)
-        start = len(inner.lines)
-        _assign(inner, names, inner.body(body, []))
-        if len(inner.lines) == start:
-            inner.emit("pass")
+    failures = [_failure(block, body) for body in bodies(node)]
+    if any(failures):
+        # A guard, and then the branch that can run at the same indentation.
+        block.emit(f"if {test if failures[0] else _negated(test)}:")
+        block.indented([]).emit(failures[0] or failures[1])
+        sound = 1 if failures[0] else 0
+        inner = replace(_inside(block, names, held), indent=block.indent)
+        block.lines += _arm(inner, bodies(node)[sound], captured[sound], names)
+        return
+    values, block.values = block.values, []
+    then, otherwise = (
+        _arm(_inside(block, names, held), body, reading, names)
+        for body, reading in zip(bodies(node), captured, strict=True)
+    )
+    block.values = values
+    if not then:
+        test, then, otherwise = _negated(test), otherwise, []
+    if then:
+        block.emit(f"if {test}:")
+        block.lines += then
+    if _is_one_if(otherwise):
+        shift = otherwise[0].indent - block.indent
+        chain = [replace(line, indent=line.indent - shift) for line in otherwise]
+        block.lines += [replace(chain[0], text=f"el{chain[0].text}"), *chain[1:]]
+    elif otherwise:
+        block.emit("else:")
+        block.lines += otherwise
+
+
+def _inside(block: Block, names: list[str], held: dict[str, Info]) -> Block:
+    """A block whose lines are kept apart, as the variables were before the `if`."""
+    inner = replace(block.indented(names), lines=[])
+    inner.variables.held = dict(held)
+    return inner
+
+
+def _arm(
+    inner: Block, body: fx.Graph, reading: dict[fx.Node, str], names: list[str]
+) -> list[Line]:
+    """One branch. It may rebind a variable that it is to assign anyway."""
+    inner.variables.live |= set(reading.values())
+    spelt = list(reading.values())
+    owned = [
+        n for n, name in reading.items() if name in names and spelt.count(name) == 1
+    ]
+    _want(inner, results(body), names)
+    _assign(inner, names, inner.body(body, owned))
+    return inner.lines
+
+
+def _failure(block: Block, body: fx.Graph) -> str:
+    node = next((node for node in body.nodes if node.target is control.fail), None)
+    return f"raise RuntimeError({block.text(node.args[0], node)})" if node else ""
+
+
+def _is_one_if(lines: Sequence[Line]) -> bool:
+    heads = [line.text for line in lines if line.indent == lines[0].indent]
+    rest = all(head.startswith(("elif ", "else:")) for head in heads[1:])
+    return bool(heads) and heads[0].startswith("if ") and rest
 
 
 def _loop(step: Step) -> None:
@@ -47,46 +100,93 @@ def _loop(step: Step) -> None:
     counter, *carried = placeholders(body)[: len(initial) + 1]
     count = None if trips is None else block.text(trips, node)
     starts = [block.text(value, node) for value in initial]
-    variables = block.variables
-    keep = _share_captures(block, node, body)
-    keep += [
-        variables.names[n]
-        for n in node.all_input_nodes
-        if n is trips and n in variables.names
-    ]
-    names = step.name_targets(keep=tuple(keep))
-    for index, placeholder in enumerate(carried):
-        if names[index] == "_":
-            hint = "running" if conditional and index == 0 else "state"
-            names[index] = variables.fresh(hint, info(placeholder))
-            keep.append(names[index])
-        variables.bind([placeholder], names[index], info(placeholder))
+    keep = {*_share_captures(block, node, body).values(), *_reads(count or "0")}
+    # The condition needs no variable of its own, unless something reads it.
+    skipped = int(
+        conditional and not carried[0].users and not step.statement.targets[0]
+    )
+    first = starts[0] if conditional else "True"
+    keep |= set() if first == "True" else _reads(first) - set(starts[skipped:])
+    names = _name_loop_results(step, carried, starts, skipped, keep)
     states, lists = names[: len(carried)], names[len(carried) :]
-    _assign(block, states, starts)
-    _assign(block, lists, ["[]"] * len(lists))
-    inner = block.indented(states)
+    moved = {name for name, start in zip(states, starts, strict=True) if name != start}
+
+    inner = replace(block.indented(states), lines=[], values=[])
     inner.variables.live |= set(states)
-    index_name = "_"
+    flag = states[0] if conditional and not skipped else ""
+    spare = flag or inner.variables.fresh("running", _FLAG)
+    inner.variables.live.add(spare)
+    index = "_"
     if counter.users:
-        index_name = inner.variables.fresh("i", _COUNTER)
-        inner.variables.bind([counter], index_name, _COUNTER)
-    if count is None and not counter.users:
-        block.emit(f"while {states[0] if conditional else True}:")
-    else:
-        trips_text = "itertools.count()" if count is None else f"range({count})"
-        block.emit(f"for {index_name} in {trips_text}:")
-        if conditional:
-            inner.emit(f"if not {states[0]}:")
-            inner.indented([]).emit("break")
-    start = len(inner.lines)
-    values = inner.body(body, carried)
+        letters = (c for c in "ijk" if inner.variables.fresh(c, _COUNTER) == c)
+        index = next(letters, None) or inner.variables.fresh("i", _COUNTER)
+        inner.variables.bind([counter], index, _COUNTER)
+    _want(inner, results(body), states)
+    values = inner.body(body, carried[skipped:])
     for name, item in zip(lists, values[len(carried) :], strict=True):
         if name != "_":
             inner.emit(f"{name}.append({item})")
-    _assign(inner, states, values[: len(carried)])
-    if len(inner.lines) == start:
+    values = values[: len(carried)]
+
+    before, after = flag or "True", "True"  # tested before and after each trip
+    if skipped:
+        late = {
+            name for name, value in zip(states, values, strict=True) if name != value
+        }
+        if not _reads(values[0]) & late and first == "True":
+            after = values[0]
+        elif first == values[0] and not _reads(first) & (late | moved):
+            before = first
+        else:
+            states[0] = spare
+            before, after = ("True", spare) if first == "True" else (spare, "True")
+    _assign(inner, states, values)
+    if before != spare and skipped:
+        states[0] = "_"
+    _assign(block, states + lists, starts + ["[]"] * len(lists))
+    _emit_loop(block, inner, index, count, before, after)
+    block.variables.live -= set(step.dying) - set(names)
+
+
+def _name_loop_results(
+    step: Step, carried: list[fx.Node], starts: list[str], skipped: int, keep: set[str]
+) -> list[str]:
+    """A carried value takes over its initial value's variable, if that is dead."""
+    variables, targets = step.block.variables, step.statement.targets
+    for index in range(skipped, len(carried)):
+        targets[index] = targets[index] or [carried[index]]
+        if starts[index] in step.dying:
+            variables.wanted.setdefault(targets[index][0], starts[index])
+        elif info(carried[index]).value is not None:
+            targets[index][0].meta.setdefault("name", "count")
+    for target in filter(None, targets[len(carried) :]):
+        target[0].meta.setdefault("name", "outputs")
+    names = step.name_targets(keep=tuple(keep))
+    for index in range(skipped, len(carried)):
+        variables.bind([carried[index]], names[index], info(carried[index]))
+    return names
+
+
+def _emit_loop(
+    block: Block, inner: Block, index: str, count: str | None, before: str, after: str
+) -> None:
+    lines, inner.lines = inner.lines, block.lines
+
+    def leave_unless(test: str) -> None:
+        if test != "True":
+            inner.emit(f"if {_negated(test)}:")
+            inner.indented([]).emit("break")
+
+    if count is None and index == "_":
+        block.emit(f"while {before}:")
+    else:
+        trips = "itertools.count()" if count is None else f"range({count})"
+        block.emit(f"for {index} in {trips}:")
+        leave_unless(before)
+    block.lines += lines
+    leave_unless(after)
+    if block.lines[-1].indent == block.indent:
         inner.emit("pass")
-    variables.live -= {name for name in keep if name in step.dying or name in states}
 
 
 def _each(step: Step) -> None:
@@ -113,29 +213,61 @@ def _each(step: Step) -> None:
     block.variables.live -= set(step.dying) - {name}
 
 
-def _share_captures(block: Block, node: fx.Node, body: fx.Graph) -> list[str]:
+def _share_captures(block: Block, node: fx.Node, body: fx.Graph) -> dict[fx.Node, str]:
     """A body reads outer values by their own names."""
     shared = {
         placeholder: block.text(outer, node)
         for placeholder, outer in control.captures(node, body).items()
     }
     block.variables.names.update(shared)
-    return list(shared.values())
+    return shared
+
+
+def _want(block: Block, values: Sequence[Any], names: Sequence[str]) -> None:
+    """Compute each result straight into its variable, if that is free by then."""
+    for value, name in zip(values, names, strict=False):
+        if isinstance(value, fx.Node) and name != "_":
+            block.variables.wanted.setdefault(value, name)
 
 
 def _assign(block: Block, names: list[str], values: list[str]) -> None:
-    """Assign all at once, on separate lines where that means the same."""
+    """Assign as if all at once: one by one while no other value reads the variable."""
     pairs = [(n, v) for n, v in zip(names, values, strict=True) if n not in ("_", v)]
-    if any(
-        name in value
-        for i, (name, _) in enumerate(pairs)
-        for _, value in pairs[i + 1 :]
-    ):
-        pairs = [(", ".join(n for n, _ in pairs), ", ".join(v for _, v in pairs))]
-    for name, value in pairs:
-        block.emit(f"{name} = {value}")
+    while pairs:
+        for pair in pairs:
+            if not any(pair[0] in _reads(other[1]) for other in pairs if other != pair):
+                block.emit(" = ".join(pair))
+                pairs.remove(pair)
+                break
+        else:
+            block.emit(" = ".join(map(", ".join, zip(*pairs, strict=True))))
+            return
 
 
+def _reads(expression: str) -> set[str]:
+    nodes = ast.walk(ast.parse(expression))
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+def _negated(test: str) -> str:
+    """The opposite test. `<` doesn't become `>=`, which differs for NaN."""
+    match tree := ast.parse(test, mode="eval").body:
+        case ast.UnaryOp(op=ast.Invert() | ast.Not(), operand=operand):
+            return str(ast.get_source_segment(test, operand))
+        case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=False)]):
+            return str(ast.get_source_segment(test, tree.left))
+        case ast.Compare(ops=[operator]) if type(operator) in _OPPOSITES:
+            tree.ops = [_OPPOSITES[type(operator)]()]
+            return ast.unparse(tree)
+    return f"not {test}"
+
+
+_OPPOSITES: dict[type, type[ast.cmpop]] = {
+    ast.Eq: ast.NotEq,
+    ast.NotEq: ast.Eq,
+    ast.Is: ast.IsNot,
+    ast.IsNot: ast.Is,
+}
 PRINTERS: dict[Any, Callable[[Step], None]] = {
     control.branch: _branch,
     control.loop: _loop,

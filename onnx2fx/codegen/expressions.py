@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from onnx2fx.codegen import literals
+from onnx2fx.graph import containers
 from onnx2fx.graph.nodes import DEVICE, info
 from onnx2fx.structure.layout import Size
 
@@ -43,6 +44,7 @@ _BINARY: dict[Any, tuple[str, Binding]] = {
     operator.lshift: ("<<", Binding.SHIFT),
     operator.rshift: (">>", Binding.SHIFT),
     operator.add: ("+", Binding.SUM),
+    operator.concat: ("+", Binding.SUM),
     operator.sub: ("-", Binding.SUM),
     operator.mul: ("*", Binding.PRODUCT),
     operator.matmul: ("@", Binding.PRODUCT),
@@ -144,6 +146,12 @@ class Renderer:
             return f"{base}[{self._key(args[1])}]", Binding.ATOM
         if node.target is getattr:
             return f"{self.outer(args[0], Binding.ATOM)}.{args[1]}", Binding.ATOM
+        if node.target is containers.absent:
+            return "None", Binding.ATOM
+        if node.target is containers.present:
+            return self.outer(args[0], Binding.ATOM), Binding.ATOM
+        if "callee" in node.meta:
+            return self._call(node.meta["callee"], args), Binding.ATOM
         if node.target is list and isinstance(args[0], list):
             return self.value(args[0]).text, Binding.ATOM
         return self._call(literals.qualified(node.target), args), Binding.ATOM

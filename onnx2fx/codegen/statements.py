@@ -3,11 +3,13 @@
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 
 from onnx2fx.codegen.expressions import Expression, render
+from onnx2fx.graph.containers import present
 from onnx2fx.graph.nodes import bodies, info, op_name
 from onnx2fx.structure.kinds import ACTIVATIONS, is_norm
 from onnx2fx.structure.layout import each
@@ -36,6 +38,7 @@ def plan(graph: fx.Graph, indent: int) -> tuple[list[Statement], set[fx.Node]]:
         if not statement.reads_shape:
             planner.visit(statement)
     nested = planner.nested | set(graph.find_nodes(op="get_attr"))
+    nested.update(graph.find_nodes(op="call_function", target=present))
     return [s for s in statements if s.reads_shape or s.node not in nested], nested
 
 
@@ -83,6 +86,8 @@ def _may_nest(node: fx.Node) -> bool:
     if len(node.users) != 1 or bodies(node) or node.target is each:
         return False
     [user] = node.users
+    if user.target is present:
+        return False
     if "name" in node.meta and user.op != "output":
         return False
     operands: list[fx.Node] = []
@@ -90,7 +95,9 @@ def _may_nest(node: fx.Node) -> bool:
     if operands.count(node) > 1:
         return False
     if bodies(user):
-        return node is user.args[0] and operands.count(node) == 1
+        # A condition, a trip count or an initial value, but not a capture.
+        captured: Any = user.args[-len(bodies(user)) :]
+        return not any(node in each_list for each_list in captured)
     if user.target is each:
         return False
     # Reading a size late would keep its tensor alive, and its variable from reuse.

@@ -17,9 +17,11 @@ from onnx2fx.graph.info import Info
 Item = TypeVar("Item")
 
 
-def listed(*items: Any) -> list[Any]:
-    """Prints as `[a, b]`."""
-    return list(items)
+def written_items(node: fx.Node) -> list[Any] | None:
+    """The items of `list([a, b])`, which prints as `[a, b]`."""
+    if node.target is list and isinstance(items := node.args[0], list):
+        return items
+    return None
 
 
 def absent() -> None:
@@ -33,9 +35,8 @@ def present(optional: Item) -> Item:
 
 def is_vacant(node: fx.Node) -> bool:
     """Whether `node` holds no tensor, so that any shape is true of its tensors."""
-    if node.target is listed:
-        return not node.args
-    return node.target is absent or bool(node.meta.get("vacant"))
+    empty = node.target is absent or written_items(node) == []
+    return empty or bool(node.meta.get("vacant"))
 
 
 def item_of(sequence: Info) -> Info:

@@ -4,8 +4,8 @@ from torch import fx
 
 from onnx2fx.graph.builder import Builder
 from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.nodes import remove_dead_code
 from onnx2fx.graph.program import Program
+from onnx2fx.graph.pruning import prune
 from onnx2fx.graph.types import declared_info
 from onnx2fx.graph.values import Tensor, Value
 from onnx2fx.lower.roles import mark_learned
@@ -27,5 +27,5 @@ def lower(model: Model) -> Program:
         outputs = lower_graph(model.graph, {}, inputs)
         builder.meta = {}
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
-    remove_dead_code(builder.graph)
+    prune(builder.graph)
     return Program(model, builder.graph, list(dict.fromkeys(builder.warnings)))

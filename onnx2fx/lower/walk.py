@@ -65,9 +65,11 @@ def _lower_named(node: Node, values: Values) -> None:
 
 
 def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
+    lowering, result = registry.find(node), NotImplemented
+    if lowering and lowering.custom:
+        return list(lowering.function(node, inputs))
     if (host := _lower_on_host(node, inputs)) is not None:
         return [host]
-    lowering, result = registry.find(node), NotImplemented
     if lowering:
         attributes = {
             name: Subgraph(value, partial(lower_graph, value, values))

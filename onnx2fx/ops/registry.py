@@ -45,6 +45,7 @@ class Lowering:
     since: int
     fold: bool = True
     random: bool = False
+    custom: Any = None  # a user's `CustomOp`; then `function` takes the node and inputs
 
     @cached_property
     def parameters(self) -> dict[str, _Parameter]:
@@ -102,6 +103,7 @@ class Lowering:
 
 
 LOWERINGS: defaultdict[tuple[str, str], list[Lowering]] = defaultdict(list)
+CUSTOM: dict[tuple[str, str], list[Lowering]] = {}
 HOST_LOWERINGS: dict[str, Lowering] = {}
 
 
@@ -138,8 +140,9 @@ def host_op(*names: str) -> Callable[[Function], Function]:
 
 
 def find(node: Node) -> Lowering | None:
-    """The newest lowering at or below the node's opset."""
-    versions = LOWERINGS.get((node.domain, node.op), [])
+    """The newest lowering at or below the node's opset. A user's come first."""
+    key = node.domain, node.op
+    versions = CUSTOM.get(key, []) + LOWERINGS.get(key, [])
     return next((each for each in versions if each.since <= node.opset), None)
 
 

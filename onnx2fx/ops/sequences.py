@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx
 import torch
-from torch import fx
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import containers, dims
@@ -37,14 +36,13 @@ def length_of(sequence: Tensor) -> Any:
 def _items(sequence: Tensor) -> list[Tensor] | None:
     """The items of a list that is written out, which then need not be built."""
     item_of(sequence.info)
-    if sequence.node.target is not containers.listed:
-        return None
-    return [Tensor(n) for n in sequence.node.args if isinstance(n, fx.Node)]
+    nodes = containers.written_items(sequence.node)
+    return None if nodes is None else list(map(Tensor, nodes))
 
 
 def _listed(items: Sequence[Tensor], empty: Info) -> Tensor:
     known = join([item.info for item in items]) if items else empty
-    return known_as(call(containers.listed, *items), sequence_of(known))
+    return known_as(call(list, list(items)), sequence_of(known))
 
 
 def _checked(position: int, length: int, end: int) -> int:

@@ -33,6 +33,8 @@ class Node:
     attribute_protos: dict[str, onnx.AttributeProto] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     calls: tuple[FunctionCall, ...] = ()
+    # The types that the node's graph declares for its values. They can be stale.
+    declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict, repr=False)
 
     @property
     def graphs(self) -> list[Graph]:

@@ -86,6 +86,9 @@ class _Parser:
         outputs = [read_port(rename(value.name), value.type) for value in proto.output]
         initializers = set(constants)
         nodes = sort_nodes(self.nodes(proto.node, context, constants))
+        declared = {rename(v.name): v.type for v in (*proto.value_info, *proto.output)}
+        for node in nodes:
+            node.declared = declared
         defined = set(constants)
         produced = [name for node in nodes for name in node.outputs if name]
         # In a subgraph, an initializer may be the default of an input.

@@ -8,6 +8,7 @@ import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph import dims
+from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import Int, as_number, as_tensor
 from onnx2fx.graph.containers import item_of
 from onnx2fx.graph.info import Info
@@ -19,6 +20,7 @@ from onnx2fx.ops.control.repeat import Condition, Gathered, repeat
 from onnx2fx.ops.registry import Subgraph, op
 from onnx2fx.ops.sequences import known_as, length_of
 from onnx2fx.ops.slicing import index
+from onnx2fx.reader.model import Node
 from onnx2fx.runtime.sequences import pad_rows
 
 # Exporters write "no limit" as the largest int64 or thereabouts.
@@ -32,6 +34,7 @@ def loop(
     start: Value | None = None,
     *initial: Value,
     body: Subgraph,
+    node: Node,
 ) -> list[Value]:
     _require_outputs(body, 1 + len(initial))
     if isinstance(trips, int) and trips >= _ENDLESS:
@@ -39,10 +42,15 @@ def loop(
     shape = () if start is None else dims.static(info_of(start).shape) or ()
     running = Host(np.full(shape, True, object), torch.bool)
 
-    # Like onnxruntime, this heeds the body's condition even without an initial one.
     def step(trip: Scalar, carried: list[Value]) -> Results:
         proceed, *results = body(Host.of(trip), running, *carried)
-        return condition(proceed), results
+        flag = condition(proceed)
+        if start is None and flag is not True:
+            active().warnings.append(
+                f"{node} has no initial condition, so the standard ignores the one"
+                " that its body computes; it is heeded, as onnxruntime does"
+            )
+        return flag, results
 
     first = True if start is None else condition(start)
     finals, gathered = repeat(trips, first, initial, step)

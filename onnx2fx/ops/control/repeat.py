@@ -21,6 +21,7 @@ from onnx2fx.ops.control.bodies import Body, add_control_node, host_numbers
 from onnx2fx.runtime.sequences import stack_trips
 
 Condition = bool | Scalar | Tensor
+_CONDITION = Info()  # it may be a bool on one trip and a tensor on the next
 # From the trip's number and the carried values: whether to go on, and the results.
 Step = Callable[[Scalar, list[Value]], tuple[Condition, Sequence[Value]]]
 
@@ -141,7 +142,7 @@ def repeat(
         control.loop,
         (trips, conditional, [start] * conditional + incoming, len(items), captures),
         [body],
-        [Info(torch.bool)] * conditional
+        [_CONDITION] * conditional
         + [each.new_info() for each in assumed]
         + [sequence_of(known) for known in infos],
     )[conditional:]
@@ -158,7 +159,7 @@ def _parameters(
         Info(torch.int64, (), host=True, value=dims.fresh())
     )
     if conditional:
-        body.builder.placeholder(Info(torch.bool))
+        body.builder.placeholder(_CONDITION)
     carried = []
     for each in assumed:
         node = body.builder.placeholder(each.new_info())

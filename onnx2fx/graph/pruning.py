@@ -1,0 +1,77 @@
+"""Removes the results of control flow that nothing needs, and what computes them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.graph import control
+from onnx2fx.graph.nodes import bodies, info, placeholders, remove_dead_code, results
+
+
+def prune(graph: fx.Graph) -> None:
+    """Remove dead code. Each user of a control flow node must pick one result."""
+    remove_dead_code(graph)
+    while _prune_once(graph):
+        remove_dead_code(graph)
+
+
+def _prune_once(graph: fx.Graph) -> bool:
+    changed = False
+    for node in graph.nodes:
+        if not bodies(node):
+            continue
+        picked: list[Any] = [user.args[1] for user in node.users]
+        needed = set(picked)
+        if node.target is control.loop:
+            needed = _with_dependencies(node, needed)
+        if len(needed) < len(info(node).parts or ()):
+            _keep(node, sorted(needed))
+            changed = True
+        for body in bodies(node):
+            changed |= _prune_once(body)
+    return changed
+
+
+def _with_dependencies(node: fx.Node, needed: set[int]) -> set[int]:
+    """Add the condition, and each carried value that a needed result depends on."""
+    [body] = bodies(node)
+    arguments: Any = node.args
+    carried = placeholders(body)[1 : 1 + len(arguments[2])]
+    needed = needed | ({0} if arguments[1] else set())
+    while True:
+        read = _ancestors(results(body)[index] for index in needed)
+        more = {index for index, each in enumerate(carried) if each in read} - needed
+        if not more:
+            return needed
+        needed |= more
+
+
+def _ancestors(values: Iterable[Any]) -> set[fx.Node]:
+    pending = [value for value in values if isinstance(value, fx.Node)]
+    found = set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _keep(node: fx.Node, kept: Sequence[int]) -> None:
+    for user in node.users.copy():
+        user.update_arg(1, kept.index(user.args[1]))
+    parts = info(node).parts or ()
+    node.meta["info"] = replace(info(node), parts=tuple(parts[i] for i in kept))
+    for body in bodies(node):
+        body.output_node().args = (tuple(results(body)[index] for index in kept),)
+        remove_dead_code(body)
+    if node.target is control.loop:
+        [body] = bodies(node)
+        initial: Any = node.args[2]
+        for index, carried in enumerate(placeholders(body)[1 : 1 + len(initial)]):
+            if index not in kept:
+                body.erase_node(carried)
+        states = [value for index, value in enumerate(initial) if index in kept]
+        node.update_arg(2, states)
+        node.update_arg(3, len(kept) - len(states))
