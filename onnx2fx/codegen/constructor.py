@@ -1,13 +1,13 @@
 """A class's `__init__`."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 from torch import nn
 
 from onnx2fx.codegen import literals
 from onnx2fx.codegen.expressions import size_text
+from onnx2fx.structure import tree
 from onnx2fx.structure.layout import ClassDef, New, Parameter, Repeat, Size
 
 _REQUIRED = inspect.Parameter.empty
@@ -68,7 +68,12 @@ def _call(new: New) -> str:
             for p in new.target.parameters
         }
     else:
-        name, defaults = literals.qualified(new.target), _defaults(new.target)
+        name = literals.qualified(new.target)
+        defaults = (
+            tree.defaults(new.target)
+            if new.kwargs and isinstance(new.target, type)
+            else {}
+        )
     texts = list(map(_text, new.args))
     given = dict(new.kwargs)
     for key, default in defaults.items():
@@ -79,13 +84,3 @@ def _call(new: New) -> str:
         if given[key] != defaults.get(key, _REQUIRED):
             texts.append(f"{key}={_text(given[key])}")
     return f"{name}({', '.join(texts)})"
-
-
-@cache
-def _defaults(target: Any) -> dict[str, Any]:
-    if not (isinstance(target, type) and issubclass(target, nn.Module)):
-        return {}
-    # The recurrent layers hide their signature behind `*args`.
-    source = nn.RNNBase if issubclass(target, nn.RNNBase) else target
-    parameters = inspect.signature(source).parameters
-    return {name: parameter.default for name, parameter in parameters.items()}

@@ -18,7 +18,7 @@ def is_literal(data: Stored) -> bool:
     return not data.learned and data.numel <= _MAX_ITEMS and data.dtype in _WRITABLE
 
 
-def write_out(node: fx.Node) -> None:
+def write_out(node: fx.Node) -> fx.Node:
     """Replace a `get_attr` node with a call that makes its tensor."""
     data = stored(node)
     assert data
@@ -36,3 +36,4 @@ def write_out(node: fx.Node) -> None:
     call.meta = {key: value for key, value in node.meta.items() if key != "stored"}
     node.replace_all_uses_with(call)
     node.graph.erase_node(node)
+    return call

@@ -8,6 +8,10 @@ ACTIVATIONS = frozenset(
     "relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus "
     "hardswish hardsigmoid hardtanh".split()
 )
+VIEWS = frozenset(
+    "getitem unsqueeze squeeze to expand reshape view flatten unflatten permute "
+    "transpose".split()
+)
 ATTENTION = "scaled_dot_product_attention"
 
 

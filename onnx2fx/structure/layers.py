@@ -74,13 +74,14 @@ def as_stateless_layer(node: fx.Node) -> Layer | None:
     )
 
 
-def become_layer(node: fx.Node, layer: Layer) -> None:
+def become_layer(node: fx.Node, layer: Layer) -> fx.Node:
     """Replace a recognised call with a call of `layer`."""
     with node.graph.inserting_before(node):
         call = node.graph.create_node("call_module", "layer", node.args[:1], name="v")
     call.meta = {**node.meta, "layer": layer}
     node.replace_all_uses_with(call)
     node.graph.erase_node(node)
+    return call
 
 
 def _recognises(*names: str) -> Callable[[Recogniser], Recogniser]:

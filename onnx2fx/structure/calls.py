@@ -1,0 +1,175 @@
+"""Groups the steps into a tree of module calls, each of which can run as a whole.
+
+A scope that can't be a call is dissolved: its steps join the parent, and its members
+keep their paths. That is always valid.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import networkx
+from torch import fx
+
+from onnx2fx.graph.nodes import info
+from onnx2fx.structure.flow import Flow, weights
+from onnx2fx.structure.layout import Path
+from onnx2fx.structure.paths import Scope
+
+_MIN_STEPS = 5  # fewer, with no weights, read better in place than as a class
+
+
+@dataclass(eq=False)
+class Call:
+    path: Path
+    steps: list[fx.Node]  # all of them, nested ones too
+    items: list[Item] = field(default_factory=list)  # in running order
+
+    def walk(self, scope: Scope = ()) -> Iterator[tuple[Call, Scope]]:
+        yield self, scope
+        for item in self.items:
+            if isinstance(item, Call):
+                yield from item.walk((*scope, item.path))
+
+
+Item = fx.Node | Call
+
+
+def call_tree(
+    flow: Flow, scopes: Mapping[fx.Node, Scope], banned: Container[Path]
+) -> Call:
+    levels = {
+        node: [level for level in scopes[node] if level not in banned]
+        for node in flow.steps
+    }
+    root = Call((), flow.steps)
+    _Grouper(flow, levels).fill(root)
+    return root
+
+
+class _Grouper:
+    def __init__(self, flow: Flow, levels: dict[fx.Node, list[Path]]) -> None:
+        self.flow = flow
+        self.levels = levels  # those not yet entered
+        self.hoisted: set[fx.Node] = set()
+        self.weights = {node: weights(node) for node in flow.steps}
+
+    def fill(self, call: Call) -> None:
+        while True:
+            children = self._children(call)
+            unfit = [child for child in children if not self._is_worth_a_class(child)]
+            if not unfit:
+                call.items, unfit = self._sort(call, children)
+            for child in unfit or children:
+                for node in child.steps:
+                    del self.levels[node][0]
+            if not unfit:
+                break
+        for child in children:
+            self.fill(child)
+
+    def _children(self, call: Call) -> list[Call]:
+        groups: defaultdict[Path, list[fx.Node]] = defaultdict(list)
+        for node in call.steps:
+            if self.levels[node]:
+                groups[self.levels[node][0]].append(node)
+        children = []
+        for path, steps in groups.items():
+            for part in self._split(steps):
+                if kept := self._hoist(part):
+                    children.append(Call(path, kept))
+        return children
+
+    def _split(self, steps: list[fx.Node]) -> list[list[fx.Node]]:
+        """A module whose weights are all used n times over was called n times."""
+        marks = [i for i, node in enumerate(steps) if self.weights[node]]
+        used = [self.weights[steps[i]] for i in marks]
+        count = math.gcd(*Counter(tuple(each) for each in used).values())
+        if count < 2 or used != used[: len(used) // count] * count:
+            return [steps]
+        period, tail = len(marks) // count, len(steps) - marks[-1]
+        position = [self.flow.position[node] for node in steps]
+        cuts = [0]
+        for last, first in zip(
+            marks[period - 1 :: period], marks[period::period], strict=False
+        ):
+            between = range(last + 1, first + 1)
+            gaps = [i for i in between if position[i] > position[i - 1] + 1]
+            cuts.append(gaps[0] if len(gaps) == 1 else min(last + tail, first))
+        return [steps[a:b] for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
+
+    def _hoist(self, steps: list[fx.Node]) -> list[fx.Node]:
+        """Give the parent what later siblings use too, such as a mask. Keep the rest."""
+        inside, free = set(steps), set[fx.Node]()
+        for node in steps:
+            needs = [n for n in self.flow.needs[node] if n in inside]
+            if not self.weights[node] and free.issuperset(needs):
+                free.add(node)
+        if len(free) == len(steps):
+            return steps
+        lifted: set[fx.Node] = set()
+        for node in reversed(steps):
+            users = self.flow.users(node) if node in free else []
+            if node in lifted or len({user in inside for user in users}) == 2:
+                lifted.update([node], (n for n in self.flow.needs[node] if n in inside))
+        for node in lifted:
+            self.levels[node].clear()
+        self.hoisted |= lifted
+        return [node for node in steps if node not in lifted]
+
+    def _is_worth_a_class(self, call: Call) -> bool:
+        inside = set(call.steps)
+        operands = (n for step in call.steps for n in step.all_input_nodes)
+        if not any(
+            n not in inside and n.op != "get_attr" and info(n).is_tensor
+            for n in operands
+        ):
+            return False
+        is_item = call.path[-1].isdigit() and any(n.op == "call_module" for n in inside)
+        has_weights = any(self.weights[node] for node in call.steps)
+        return is_item or has_weights or len(call.steps) >= _MIN_STEPS
+
+    def _sort(self, call: Call, children: list[Call]) -> tuple[list[Item], list[Call]]:
+        """The items in running order, or else the children that stand in its way."""
+        item_of: dict[fx.Node, Item] = {node: node for node in call.steps}
+        item_of.update((node, child) for child in children for node in child.steps)
+        rank: dict[Item, tuple[bool, int]] = {}
+        users: defaultdict[Item, set[Item]] = defaultdict(set)
+        for node, item in item_of.items():
+            rank.setdefault(item, (item not in self.hoisted, self.flow.position[node]))
+            for need in self.flow.needs[node]:
+                if item_of.get(need, item) is not item:
+                    users[item_of[need]].add(item)
+        waiting = Counter(user for each in users.values() for user in each)
+        ready = sorted((rank[item], item) for item in rank if not waiting[item])
+        order = []
+        while ready:
+            _, item = heapq.heappop(ready)
+            order.append(item)
+            for user in users[item]:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    heapq.heappush(ready, (rank[user], user))
+        if len(order) == len(rank):
+            return order, []
+        return [], self._in_the_way([item for item in rank if waiting[item]], users)
+
+    def _in_the_way(
+        self, stuck: list[Item], users: Mapping[Item, set[Item]]
+    ) -> list[Call]:
+        """From each knot of calls that need one another, the most scattered call."""
+        edges = [(item, user) for item in stuck for user in users[item]]
+        knots = networkx.strongly_connected_components(networkx.DiGraph(edges))
+        return [
+            max((item for item in knot if isinstance(item, Call)), key=self._scatter)
+            for knot in knots
+            if len(knot) > 1
+        ]
+
+    def _scatter(self, call: Call) -> tuple[int, int]:
+        first, last = (self.flow.position[call.steps[end]] for end in (0, -1))
+        return last - first - len(call.steps), first

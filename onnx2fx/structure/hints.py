@@ -1,0 +1,138 @@
+"""Names that say what a value or a member is, for when the file gives none."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.layer import Layer
+from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.reader.stored import Stored
+from onnx2fx.structure.identifiers import identifier, singular, snake_case
+from onnx2fx.structure.kinds import ATTENTION, VIEWS
+from onnx2fx.structure.layout import Path
+
+Namer = Callable[[Any, fx.Node], str]
+
+_AXES = {
+    2: ("batch", "length"),
+    3: ("batch", "length", "width"),
+    4: ("batch", "channels", "height", "width"),
+    5: ("batch", "channels", "depth", "height", "width"),
+}
+_NOUNS = {
+    "arange": "positions",
+    "cos": "cos",
+    "sin": "sin",
+    "softmax": "weights",
+    "mean": "mean",
+    "var": "variance",
+    "sum": "total",
+    "zeros": "zeros",
+    "ones": "ones",
+}
+_LAYERS = {"ConvTranspose": "upconv", "BatchNorm": "bn"}
+_TENSORS = {"add": "offset", "sub": "offset", "mul": "scale", "truediv": "scale"}
+
+
+def noun(node: fx.Node) -> str | None:
+    """What a tensor is, if that is plain from the op that makes it or its dtype."""
+    if "noun" in node.meta:
+        return str(node.meta["noun"])
+    dtype, origin = info(node).dtype, node
+    while op_name(origin) in VIEWS and isinstance(inner := origin.args[0], fx.Node):
+        if len(inner.users) > 1:
+            break
+        origin = inner
+    found = _NOUNS.get(op_name(origin))
+    if dtype == torch.bool:
+        return "mask"
+    return found or ("indices" if dtype in (torch.int64, torch.int32) else None)
+
+
+def describe(node: fx.Node) -> str:
+    """A name that says what sort of value this is, or where it comes from."""
+    known = info(node)
+    if known.host:
+        return _host_name(node)
+    if "sequence" in known.containers:
+        return "tensors"
+    if known.parts is not None:
+        return "state"
+    origin = node
+    while op_name(origin) == "getitem" and isinstance(origin.args[0], fx.Node):
+        origin = origin.args[0]
+    if origin is not node and op_name(origin) in ("split", "chunk", "unbind"):
+        return "part"
+    path = origin.meta.get("last") or origin.meta.get("path", ())
+    return after_module(path) or "features"
+
+
+def after_module(path: Path) -> str | None:
+    """`stage2` for what comes out of `stages[2]`."""
+    word = next((atom for atom in reversed(path) if not atom.isdigit()), "")
+    if len(word) <= 2 or word in ("model", "self"):
+        return f"x{path[-1]}" if path and path[-1].isdigit() else None
+    word = snake_case(word)
+    return identifier(singular(word) + path[-1] if path[-1].isdigit() else word)
+
+
+def layer_attribute(layer: Layer, call: fx.Node) -> str:
+    """`conv`, `norm`; `query` for the projection that attention takes first."""
+    node = call
+    while len(node.users) == 1 and op_name(user := next(iter(node.users))) in VIEWS:
+        node = user
+    for user in node.users:
+        if op_name(user) == ATTENTION and node in user.args[:3]:
+            return ("query", "key", "value")[user.args.index(node)]
+    kind = re.sub(r"\dd$", "", layer.cls.__name__)
+    return _LAYERS.get(kind) or ("norm" if "Norm" in kind else kind.lower())
+
+
+def tensor_attribute(data: Stored, user: fx.Node) -> str:
+    if data.dtype == torch.bool:
+        return "mask"
+    if not data.dtype.is_floating_point:
+        return "indices" if data.dtype in (torch.int64, torch.int32) else "weight"
+    role = _TENSORS.get(op_name(user))
+    if not data.learned:
+        return role or "table"
+    is_bias = role == "offset" or (len(user.args) > 2 and _holds(user.args[-1], data))
+    return "bias" if is_bias else role or "weight"
+
+
+def _holds(operand: Any, data: Stored) -> bool:
+    return isinstance(operand, fx.Node) and operand.meta.get("stored") is data
+
+
+def _host_name(node: fx.Node) -> str:
+    known = info(node)
+    if known.shape != ():
+        return "sizes"
+    if known.value is None:
+        return "flag" if known.dtype == torch.bool else "number"
+    if isinstance(known.value, Sym) and (name := _declared_name(known.value)):
+        return name
+    if op_name(node) == "size" and isinstance(tensor := node.args[0], fx.Node):
+        names, axis = _AXES.get(info(tensor).rank or 0), node.args[1]
+        return names[axis] if names and isinstance(axis, int) else "size"
+    if node.op == "placeholder":
+        return str(node.meta.get("name", "size"))
+    reads = [
+        n for n in node.all_input_nodes if op_name(n) == "size" or n.op == "placeholder"
+    ]
+    names = {_host_name(n) for n in reads if info(n).host}
+    return names.pop() if len(names) == 1 else "size"
+
+
+def _declared_name(dim: Sym) -> str | None:
+    """What the model's inputs call a size, unless that is a made-up name."""
+    members = dim.atom.broadcast_of if dim.atom else ()
+    for candidate in (dim, *sorted(members, key=lambda member: member.ages)):
+        name = candidate.name or ""
+        if re.fullmatch(r"[A-Za-z][A-Za-z_ ]{0,23}", name):
+            return identifier(snake_case(name))
+    return None

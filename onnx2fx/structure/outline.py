@@ -1,0 +1,148 @@
+"""Gives each call a graph of its own. What crosses its border is passed or returned."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.nodes import bodies, info, layer, placeholders, results, stored
+from onnx2fx.structure import hints
+from onnx2fx.structure.calls import Call
+from onnx2fx.structure.flow import Flow, depth_first, reorder
+from onnx2fx.structure.layout import Member, Path
+from onnx2fx.structure.paths import is_below
+
+Operand = Callable[[fx.Node], fx.Node]
+
+
+@dataclass(eq=False)
+class Block:
+    """One call of a module, with its `forward`."""
+
+    path: Path
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    # The nodes of the flat graph that its parameters and its results stand for.
+    inputs: list[fx.Node] = field(default_factory=list)
+    outputs: list[fx.Node] = field(default_factory=list)
+    children: list[Block] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Block]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Outliner:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        flow: Flow,
+        homes: Mapping[fx.Node, Call],
+        paths: Mapping[Member, Path],
+    ) -> None:
+        self.graph, self.flow, self.paths = graph, flow, paths
+        live = depth_first([graph.output_node()], lambda node: node.all_input_nodes)
+        self.live = set(live)
+        self.sizes: dict[Call, list[fx.Node]] = {}
+        for node in live:
+            if node in flow.sizes:
+                self.sizes.setdefault(homes[node], []).append(node)
+
+    def outline(self, call: Call) -> Block:
+        block = Block(call.path)
+        sizes = [n for each, _ in call.walk() for n in self.sizes.get(each, [])]
+        nodes = [*call.steps, *sizes]
+        if call.path:
+            inside = set(nodes)
+            block.inputs = self._inputs(call, nodes, inside)
+            block.outputs = [
+                node
+                for node in nodes
+                if any(user not in inside and user in self.live for user in node.users)
+            ]
+        else:
+            block.inputs, block.outputs = (
+                placeholders(self.graph),
+                [*results(self.graph)],
+            )
+        writer = _Writer(block, self.paths)
+        for item in call.items:
+            if isinstance(item, Call):
+                writer.add_call(self.outline(item))
+            else:
+                writer.local(item)
+        block.graph.output(tuple(map(writer.local, block.outputs)))
+        reorder(block.graph)
+        return block
+
+    def _inputs(
+        self, call: Call, nodes: list[fx.Node], inside: set[fx.Node]
+    ) -> list[fx.Node]:
+        found: dict[object, fx.Node] = {}
+        for node in nodes:
+            for operand in node.all_input_nodes:
+                data = stored(operand)
+                if operand not in inside and not (
+                    data and is_below(self.paths[data], call.path)
+                ):
+                    found.setdefault(data or operand, operand)
+        # The main stream first, then masks and tables, then sizes.
+        return sorted(
+            found.values(), key=lambda n: (info(n).host, n not in self.flow.learned)
+        )
+
+
+class _Writer:
+    """Copies nodes of the flat graph into a block's."""
+
+    def __init__(self, block: Block, paths: Mapping[Member, Path]) -> None:
+        self.block, self.paths = block, paths
+        self.copies: dict[object, fx.Node] = {}
+        for outer in block.inputs:
+            node = self.copies[stored(outer) or outer] = block.graph.placeholder(
+                "value"
+            )
+            node.target = node.name
+            node.meta = {"info": info(outer)} if block.path else dict(outer.meta)
+
+    def local(self, outer: fx.Node) -> fx.Node:
+        key = stored(outer) or outer
+        if key not in self.copies:
+            self.copies[key] = self._copy(outer, self.block.graph, self.local)
+        return self.copies[key]
+
+    def add_call(self, child: Block) -> None:
+        graph = self.block.graph
+        self.block.children.append(child)
+        args = tuple(map(self.local, child.inputs))
+        call = graph.create_node("call_module", "block", args, name="v")
+        call.meta["path"] = child.path[len(self.block.path) :]
+        call.meta["info"] = Info(parts=tuple(map(info, child.outputs)))
+        for index, outer in enumerate(child.outputs):
+            node = call
+            if len(child.outputs) > 1:
+                node = graph.call_function(operator.getitem, (call, index))
+            node.meta["info"] = info(outer)
+            if noun := outer.meta.get("name") or hints.noun(outer):
+                node.meta["noun"] = noun
+            self.copies[outer] = node
+
+    def _copy(self, outer: fx.Node, graph: fx.Graph, operand: Operand) -> fx.Node:
+        args, kwargs = fx.map_arg((outer.args, outer.kwargs), operand)
+        node = graph.create_node(outer.op, outer.target, name="v")
+        node.args, node.kwargs, node.meta = args, kwargs, dict(outer.meta)
+        if member := stored(outer) or layer(outer):
+            node.meta["path"] = self.paths[member][len(self.block.path) :]
+        if bodies(outer):
+            node.meta["bodies"] = list(map(self._copy_body, bodies(outer)))
+        return node
+
+    def _copy_body(self, body: fx.Graph) -> fx.Graph:
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in body.nodes:
+            copies[node] = self._copy(node, graph, copies.__getitem__)
+        return graph

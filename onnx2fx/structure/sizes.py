@@ -1,0 +1,121 @@
+"""Each call reads the sizes that it needs from its own tensors, where it can.
+
+Exporters read a size once and share it among all layers. Left so, the first layer
+would differ from the rest, and every `forward` would take a row of integers.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.graph.dims import Dim, Sym
+from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.structure.calls import Call
+from onnx2fx.structure.flow import Flow
+
+Use = tuple[fx.Node, fx.Node]  # a step, and a size that it takes
+
+
+def localise(root: Call, flow: Flow, output: fx.Node) -> dict[fx.Node, Call]:
+    """Returns the call that computes each step, and each size that is now in use."""
+    homes = {
+        item: call
+        for call, _ in root.walk()
+        for item in call.items
+        if isinstance(item, fx.Node)
+    }
+    reader = _Reader(root, flow, homes, output)
+    reader.offer(output.graph.find_nodes(op="placeholder"), reader.arguments)
+    for user, size in reader.visit():
+        user.replace_input_with(size, reader.fetch(size))
+    return homes
+
+
+class _Reader:
+    def __init__(
+        self, call: Call, flow: Flow, homes: dict[fx.Node, Call], output: fx.Node
+    ) -> None:
+        self.call, self.flow, self.homes, self.output = call, flow, homes, output
+        self.arguments: dict[Dim | None, tuple[fx.Node, int]] = {}
+        self.locals: dict[Dim | None, tuple[fx.Node, int]] = {}
+        self.made: dict[object, fx.Node] = {}
+
+    def visit(self) -> list[Use]:
+        """Serve the uses inside the call; return those that only a caller can."""
+        inside = set(self.call.steps)
+        operands = [n for step in self.call.steps for n in step.all_input_nodes]
+        outer = [n for n in operands if n not in inside]
+        outer.sort(key=lambda node: node not in self.flow.learned)
+        self.offer(outer, self.arguments)
+        unserved = []
+        for item in self.call.items:
+            if isinstance(item, Call):
+                uses = _Reader(item, self.flow, self.homes, self.output).visit()
+                own = set(item.steps)
+                made = [n for n in item.steps if not own.issuperset(self.flow.users(n))]
+            else:
+                uses = [(item, n) for n in item.all_input_nodes if n in self.flow.sizes]
+                made = [item]
+            for user, size in uses:
+                if local := self._find(size):
+                    user.replace_input_with(size, local)
+                else:
+                    unserved.append((user, size))
+            self.offer(made, self.locals)
+        return unserved
+
+    def offer(
+        self, nodes: Iterable[fx.Node], table: dict[Dim | None, tuple[fx.Node, int]]
+    ) -> None:
+        for node in nodes:
+            for axis, dim in enumerate(info(node).shape or ()):
+                if isinstance(dim, Sym) and info(node).is_tensor:
+                    table.setdefault(dim, (node, axis))
+
+    def fetch(self, size: fx.Node) -> fx.Node:
+        """Have the call that makes the tensor return its size."""
+        if op_name(size) == "size":
+            self.homes[size] = self.homes.get(size.all_input_nodes[0], self.call)
+            return size
+        key = ("fetched", size)
+        if key not in self.made:
+            operands = {n: self.fetch(n) for n in size.all_input_nodes}
+            self.made[key] = self._copy(size, operands)
+        return self.made[key]
+
+    def _find(self, size: fx.Node) -> fx.Node | None:
+        value = info(size).value
+        key = value or size
+        if key not in self.made:
+            if value in self.arguments:
+                self.made[key] = self._read(size, *self.arguments[value])
+            elif op_name(size) != "size" and (operands := self._operands(size)):
+                self.made[key] = self._copy(size, operands)
+            elif value in self.locals:
+                self.made[key] = self._read(size, *self.locals[value])
+        return self.made.get(key)
+
+    def _operands(self, size: fx.Node) -> dict[fx.Node, fx.Node] | None:
+        found = {}
+        for operand in size.all_input_nodes:
+            if (local := self._find(operand)) is None:
+                return None
+            found[operand] = local
+        return found
+
+    def _read(self, size: fx.Node, tensor: fx.Node, axis: int) -> fx.Node:
+        return self._add(size, "call_method", "size", (tensor, axis))
+
+    def _copy(self, size: fx.Node, operands: dict[fx.Node, fx.Node]) -> fx.Node:
+        args = fx.map_arg(size.args, operands.__getitem__)
+        return self._add(size, size.op, size.target, args)
+
+    def _add(self, like: fx.Node, op: str, target: Any, args: Any) -> fx.Node:
+        # Its place in this graph doesn't matter: outlining copies it on demand.
+        with like.graph.inserting_before(self.output):
+            node = like.graph.create_node(op, target, args, name="v")
+        node.meta["info"] = info(like)
+        self.flow.sizes.add(node)
+        self.homes[node] = self.call
+        return node

@@ -1,0 +1,56 @@
+"""Tells weights that are tied from weights that an exporter found to be equal."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import fx
+
+from onnx2fx.graph.nodes import all_nodes, stored
+from onnx2fx.reader.stored import Stored
+from onnx2fx.structure.layout import Path
+from onnx2fx.structure.paths import innermost, original_path
+from onnx2fx.structure.scopes import Origin, Scopes
+
+_MAX_MERGED_ITEMS = 2**14
+
+
+def settle_ties(graph: fx.Graph, scopes: Scopes) -> None:
+    uses: defaultdict[Stored, defaultdict[Path, list[fx.Node]]]
+    uses = defaultdict(lambda: defaultdict(list))
+    for node in all_nodes(graph):
+        if (data := stored(node)) and data.learned:
+            module = innermost(scopes.of.get(next(iter(node.users)), ()))
+            uses[data.root][module].append(node)
+    for root, by_module in uses.items():
+        for module, nodes in by_module.items():
+            if module:
+                _join_repeated_calls(nodes)
+        if scopes.origin is Origin.TORCH and len(by_module) > 1 and _is_untrained(root):
+            _separate(root, by_module)
+
+
+def _join_repeated_calls(nodes: list[fx.Node]) -> None:
+    """Copies behind Identity nodes are one weight if one module uses them all."""
+    first = nodes[0].meta["stored"]
+    for node in nodes[1:]:
+        data = node.meta["stored"]
+        if data.copy_of and len(original_path(data) or ()) < 2:
+            node.meta["stored"] = first
+
+
+def _is_untrained(data: Stored) -> bool:
+    if not 0 < data.numel <= _MAX_MERGED_ITEMS:
+        return False
+    values = data.read().reshape(-1)
+    return bool((values == values[0]).all())
+
+
+def _separate(root: Stored, by_module: dict[Path, list[fx.Node]]) -> None:
+    """The dynamo exporter merges the ones and zeros of all fresh layers."""
+    path = original_path(root)
+    for module, nodes in by_module.items():
+        if path and module and module != path[:-1]:
+            own = replace(root, name=".".join((*module, path[-1])))
+            for node in nodes:
+                if node.meta["stored"] is root:
+                    node.meta["stored"] = own
