@@ -51,4 +51,10 @@ REFUSED = {
 }
 
 # The expected values contradict the standard's own text.
-CONTRADICT_THE_SPEC = {}
+CONTRADICT_THE_SPEC = {
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "The model has no pads, so count_include_pad has nothing to include, yet the"
+        " expected means count the part of a window that ceil_mode lets overhang."
+        " onnxruntime and torch don't: [1, 2, 3, 4, 5] in pairs ends in 5, not 2.5."
+    ),
+}
