@@ -32,6 +32,8 @@ def _is_position(node: Any) -> bool:
     if data := stored(node):
         return bool((data.read() >= 0).all())
     name = op_name(node)
+    if name == "clamp" and len(node.args) == 3:
+        return all(map(_is_position, node.args[1:]))
     if name in ("div", "mod"):
         return all(map(_is_position, node.args[name == "mod" :]))
     return name in _MAKE_POSITIONS or (name == "arange" and len(node.args) == 1)

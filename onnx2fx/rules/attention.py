@@ -68,8 +68,10 @@ def attention(scores: Tensor, axis: int, v: Tensor, root: Tensor) -> Tensor | No
     # Exporters zero the NaN of a fully masked row, as torch itself does.
     guarded = op_name(root.node.args[0]) in ("masked_fill", "where")
     for unmasked, masks in _unmasked(scores, ()):
-        if (result := _fused(unmasked, masks, v, guarded)) is not None:
-            return result
+        if unmasked.rank == scores.rank:
+            result = _fused(unmasked, masks, v, guarded)
+            if result is not None:
+                return result
     return None
 
 
@@ -96,8 +98,11 @@ def _choice(x: Tensor) -> tuple[Any, Mask] | None:
     elif args := inputs_of(x, "where"):
         options = [(args[1], args[0], args[2], True), (args[2], *args[:2], False)]
     for kept, flags, other, open_value in options:
-        if (fill := fill_of(other)) is not None and fill <= masking.CLOSED:
-            return kept, Mask(flags, fill, open_value)
+        fill, shape = fill_of(other), other.shape if isinstance(other, Tensor) else ()
+        if fill is not None and fill <= masking.CLOSED:
+            beside = [y.shape for y in (kept, flags) if isinstance(y, Tensor)]
+            if any(broadcasts_into(shape, target) for target in beside):
+                return kept, Mask(flags, fill, open_value)
     return None
 
 
@@ -127,7 +132,7 @@ def _fused(
     head = q.dim_at(-1)
     rest, outer = _unscaled(scores, head)
     (q, left), (keys, right) = _unscaled(q, head), _unscaled(keys, head)
-    if rest.node is not product.node or keys.dim_at(-1) != v.dim_at(-2):
+    if rest.node is not product.node:
         return None
     options = _mask_options(masks, product.shape, q.dtype, guarded)
     if options is None:
@@ -169,7 +174,7 @@ def _as_scale(x: Any, head: Dim, depth: int = 8) -> Scale | None:
         return Scale(power=1) if x.info.value == head else None
     if isinstance(x, list | tuple):
         return _as_scale(x[0], head, depth) if len(x) == 1 else None
-    if isinstance(x, Tensor) and not is_float(x):
+    if isinstance(x, Tensor) and not is_float(x) and op_name(x.node) != "tensor":
         return None
     if (number := fill_of(x)) is not None:
         return Scale(number) if 1e-20 < number < 1e20 else None
@@ -244,6 +249,9 @@ def _summed_masks(
     if not all(broadcasts_into(term.shape, shape) for term in terms):
         return None
     if not guarded and not _is_finite(terms, dtype):
+        return None
+    # A middling number rounds a fully masked row, and the order of sums decides how.
+    if any(_ABSORBING < masking.value_range(term, {})[0] < -1e3 for term in terms):
         return None
     return {"attn_mask": _as_matrices(reduce(operator.add, terms))}
 

@@ -10,11 +10,12 @@ from onnx2fx.graph.dims import Shape
 from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Editor, before
+from onnx2fx.rules.engine import Editor, before, wrap
+from onnx2fx.rules.facts import broadcasts_into
 from onnx2fx.runtime.broadcasting import broadcast_batches
 
 _ELEMENTWISE = frozenset(
-    [*ARITHMETIC, *COMPARISONS, "where", "masked_fill", "copysign", "atan2"]
+    [*ARITHMETIC, *COMPARISONS, "where", "masked_fill", "copysign", "atan2", "lerp"]
 )
 
 
@@ -24,18 +25,38 @@ def spell_out_broadcasts(graph: fx.Graph) -> None:
         for node in list(graph.nodes):
             editor.note(node)
             name = op_name(node)
-            operands = [Tensor(n) for n in node.all_input_nodes if info(n).is_tensor]
-            if len(operands) < 2 or not info(node).is_tensor:
-                continue
             with before(node):
-                if name in _ELEMENTWISE:
-                    expanded = _to_one_shape(operands)
-                elif name == "matmul":
-                    expanded = _to_one_batch(*operands)
-                else:
-                    continue
-            for old, new in zip(operands, expanded, strict=True):
-                node.replace_input_with(old.node, new.node)
+                if name == "scaled_dot_product_attention":
+                    _expand_mask(node)
+                elif name in _ELEMENTWISE or name == "matmul":
+                    _expand_operands(node)
+
+
+def _expand_operands(node: fx.Node) -> None:
+    name = op_name(node)
+    operands = [Tensor(n) for n in node.all_input_nodes if info(n).is_tensor]
+    # A tensor of rank 0 acts as a number where it is a fill, or of another dtype.
+    if name == "masked_fill":
+        operands = [x for x in operands if x.node in node.args[:2]]
+    elif len({x.info.dtype for x in operands} - {torch.bool}) > 1:
+        operands = [x for x in operands if x.rank != 0]
+    if len(operands) < 2 or not info(node).is_tensor:
+        return
+    expanded = _to_one_batch(*operands) if name == "matmul" else _to_one_shape(operands)
+    for old, new in zip(operands, expanded, strict=True):
+        node.replace_input_with(old.node, new.node)
+
+
+def _expand_mask(node: fx.Node) -> None:
+    q, k = wrap(node.args[:2])
+    mask = wrap(node.kwargs.get("attn_mask"))
+    if mask is None or not q.shape or not k.shape:
+        return
+    if not broadcasts_into(mask.shape and mask.shape[:-2], q.shape[:-2]):
+        return
+    if mask.shape != (*q.shape[:-1], k.shape[-2]):
+        sizes = [q.size(axis) for axis in range(q.rank - 1)]
+        node.update_kwarg("attn_mask", mask.expand(*sizes, k.size(-2)).node)
 
 
 def _to_one_shape(operands: list[Tensor]) -> list[Tensor]:

@@ -142,6 +142,21 @@ def _piece(node: fx.Node) -> tuple[int, range, bool] | None:
     return (axis, run, False) if run and run.step == 1 else None
 
 
+@RULES.add(lambda parts, dim, key: parts.cat(dim)[key], shared=True)
+def part_of_join(parts: tuple[Tensor, ...], dim: int, root: Tensor) -> Tensor | None:
+    piece, joined = _piece(root.node), root.node.all_input_nodes[0]
+    if piece is None or piece[2] or piece[0] != Tensor(joined).axis(dim):
+        return None
+    start = 0
+    for part in parts:
+        if not isinstance(size := part.dim_at(dim), int):
+            return None
+        if piece[1] == range(start, start + size):
+            return part if same_module(joined, root.node) else None
+        start += size
+    return None
+
+
 @LATER.add(lambda x, key: x[key])
 def split(x: Tensor, root: Tensor) -> Tensor | None:
     """Slices that tile an axis."""

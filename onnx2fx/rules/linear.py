@@ -1,12 +1,13 @@
 """Matrix products with a weight."""
 
+import re
 from typing import Any
 
 import torch.nn.functional as F
 
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, inputs_of
-from onnx2fx.rules.pattern import either
+from onnx2fx.rules.pattern import Call, either
 from onnx2fx.rules.views import axis_order
 from onnx2fx.rules.weights import behind_views, per_feature
 
@@ -46,6 +47,21 @@ def on_any_rank(x: Tensor, w: Tensor, b: Any, sizes: Any, root: Tensor) -> Any:
     if b is None:
         return call(F.linear, x, w)
     return call(F.linear, x, w, b) if b.rank == 1 else None
+
+
+@RULES.add(lambda equation, a, b: Call("einsum", (equation, a, b)))
+def batched_product(equation: str, a: Tensor, b: Tensor) -> Any:
+    found = re.fullmatch(r"(\w+)(\w)(\w),\1(\w\w)->\1\2(\w)", equation)
+    if found is None or a.shape is None or b.shape is None:
+        return None
+    batch, row, inner, right, column = found.groups()
+    if len({*batch, row, inner, column}) != len(batch) + 3:
+        return None
+    if right == inner + column and a.dim_at(-1) == b.dim_at(-2):
+        return a @ b
+    if right == column + inner and a.dim_at(-1) == b.dim_at(-1):
+        return a @ b.transpose(-2, -1)
+    return None
 
 
 @LEFTOVERS.add(lambda x, w, b: x.linear(w, b))

@@ -1,5 +1,6 @@
 """Indexing and comparing with ranges, where a person would write neither."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, before, inputs_of, wrap
 from onnx2fx.rules.facts import counting_axis, fill_of, meet
 from onnx2fx.rules.indexing import ALL, indexed
-from onnx2fx.rules.pattern import Call, either
+from onnx2fx.rules.pattern import AnyCall, Call, either
 
 RULES = Rules()
 
@@ -54,23 +55,69 @@ def every_element(
     x: Tensor, flat: Any, rows: Tensor, width: Any, columns: Tensor, root: Tensor
 ) -> Tensor | None:
     """`x[rows, columns]` with whole ranges, as the TorchScript exporter writes it."""
-    if isinstance(width, Tensor):  # a size, as a tensor of one element
-        made = op_name(width.node) == "tensor" and width.shape == (1,)
-        width = wrap(width.node.args[0])[0] if made else None
-    if flat not in ((-1,), (-1, 1)) or x.rank != 2 or value_of(width) != x.dim_at(1):
+    if flat not in ((-1,), (-1, 1)) or x.rank != 2 or _as_size(width) != x.dim_at(1):
         return None
     return _spread(x, [rows, columns], root)
+
+
+def _as_size(x: Any) -> Dim | None:
+    """The value of a size, which may have been made a tensor of one element."""
+    if isinstance(x, Tensor):
+        made = op_name(x.node) == "tensor" and x.shape == (1,)
+        return value_of(wrap(x.node.args[0])[0]) if made else None
+    return value_of(x)
 
 
 @RULES.add(lambda x, parts: Call("indexing.gather_nd", (x, parts.stack(-1))))
 def stacked_indices(x: Tensor, parts: tuple[Tensor, ...], root: Tensor) -> Any:
     """Indexing broadcasts its operands itself, and needs them in no one tensor."""
+    return x[_unexpanded(parts)]
+
+
+@RULES.add(lambda: AnyCall(("index_put",)))
+def stacked_targets(root: Tensor) -> Tensor | None:
+    x, columns, *rest = wrap(root.node.args)
+    unbound = inputs_of(columns, "unbind")
+    stacked = unbound and inputs_of(unbound[0], "stack")
+    if not unbound or not stacked or (unbound[1:], stacked[1]) != ((-1,), -1):
+        return None
+    if not isinstance(stacked[0], tuple | list):
+        return None
+    return x.index_put(_unexpanded(stacked[0]), *rest, **root.node.kwargs)
+
+
+def _unexpanded(parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
     plain = [args[0] if (args := inputs_of(p, "expand")) else p for p in parts]
     shapes = [part.shape for part in plain if part.shape is not None]
     whole = (
         len(shapes) == len(parts) and dims.broadcast_shapes(shapes) == parts[0].shape
     )
-    return x[tuple(plain if whole else parts)]
+    return tuple(plain if whole else parts)
+
+
+@RULES.add(lambda x, found, rows, width: x.flatten(0, 1)[found + rows * width])
+def one_per_row(x: Tensor, found: Tensor, rows: Tensor, width: Any) -> Tensor | None:
+    """`x[rows, found]`, where `found` is known to lie inside each row."""
+    if op_name(found.node) not in ("argmax", "argmin") or (x.rank or 0) < 2:
+        return None
+    searched, axis = wrap(found.node.args[0]), found.node.kwargs.get("dim")
+    if not isinstance(axis, int) or not meet(searched.dim_at(axis), x.dim_at(1)):
+        return None
+    if counting_axis(rows) is None or _as_size(width) != x.dim_at(1):
+        return None
+    return x[rows, found]
+
+
+@RULES.add(lambda x, index: x[index])
+def in_order(x: Tensor, index: Tensor, root: Tensor) -> Tensor | None:
+    """A fixed index that takes every element in turn only reshapes."""
+    data, shape = index.stored, dims.static(root.shape)
+    if not data or not shape or x.stored or data.dtype != torch.int64:
+        return None
+    if not x.info.is_tensor or x.dim_at(0) != data.numel:
+        return None
+    ordered = torch.equal(data.read().flatten(), torch.arange(data.numel))
+    return x.reshape(*shape) if ordered else None
 
 
 @RULES.add(lambda x, key: x[key])

@@ -8,8 +8,8 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, inputs_of, wrap
-from onnx2fx.rules.facts import broadcasts_into
-from onnx2fx.rules.pattern import AnyCall, either
+from onnx2fx.rules.facts import broadcasts_into, is_float
+from onnx2fx.rules.pattern import AnyCall, Call, Pattern, either
 
 RULES = Rules()
 
@@ -90,3 +90,22 @@ def expand_last(
     flags: Tensor, sizes: tuple[Any, ...], a: float, b: float, root: Tensor
 ) -> Tensor:
     return call(torch.where, flags, a, b).typed(root.info.dtype).expand(*sizes)
+
+
+def _lerp(a: Pattern, b: Pattern, weight: Pattern) -> Pattern:
+    step = b - a
+    return Call("lt", (weight, 0.5)).where(a + weight * step, b - step * (1 - weight))
+
+
+@RULES.add(_lerp)
+def lerp(a: Tensor, b: Tensor, weight: Tensor) -> Tensor | None:
+    return call(torch.lerp, a, b, weight) if is_float(a) else None
+
+
+@RULES.add(lambda: AnyCall(("add",)))
+def bias_last(root: Tensor) -> Any:
+    first, second = wrap(root.node.args)
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return None
+    is_bias = first.stored and first.stored.learned and not second.stored
+    return second + first if is_bias and not root.node.kwargs else None

@@ -1,0 +1,190 @@
+import numpy as np
+import pytest
+
+from onnx2fx.graph.nodes import op_name
+from tests.rules.support import build, calls, find, randn
+
+SDPA = "scaled_dot_product_attention"
+LOWEST = np.finfo(np.float32).min
+QKV = "float[B, 2, N, 4] q, float[B, 2, N, 4] k, float[B, 2, N, 4] v"
+KEYS = "t = Transpose<perm=[0, 1, 3, 2]>(k) "
+SCORES = KEYS + "u = MatMul(q, t) s = Mul(u, half) "
+PLAIN = " p = Softmax(z) y = MatMul(p, v)"
+GUARDED = " p = Softmax(z) n = IsNaN(p) g = Where(n, zero, p) y = MatMul(g, v)"
+NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "root": 0.5**0.5}
+# The second sequence is masked altogether.
+FLAGS = np.array([[1, 1, 0], [0, 0, 0]], bool).reshape(2, 1, 1, 3)
+
+
+def feeds(**more):
+    return {name: randn(2, 2, 3, 4, seed=ord(name)) for name in "qkv"} | more
+
+
+def attention(body, inputs=QKV, outputs="y", **constants):
+    return build(inputs, body, outputs, **NUMBERS, **constants)
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (SCORES + "z = Identity(s)", {}),
+        (KEYS + "u = MatMul(q, t) z = Div(u, two)", {}),
+        (KEYS + "a = Mul(half, q) z = MatMul(a, t)", {}),
+        (KEYS + "a = Mul(q, root) b = Mul(t, root) z = MatMul(a, b)", {}),
+        ("b = Mul(k, half) t = Transpose<perm=[0, 1, 3, 2]>(b) z = MatMul(q, t)", {}),
+        (KEYS + "z = MatMul(q, t)", {"scale": 1.0}),
+        (KEYS + "a = Mul(q, half) u = MatMul(a, t) z = Div(u, two)", {"scale": 0.25}),
+        ('u = Einsum<equation="bhid,bhjd->bhij">(q, k) z = Mul(u, half)', {}),
+    ],
+)
+def test_scales(body, options):
+    model = attention(body + PLAIN)
+    assert calls(model, feeds()) == {SDPA: 1}
+    [node] = find(model, SDPA)
+    assert (node.kwargs, node.meta["source"].op) == (options, "Softmax")
+
+
+def test_a_scale_computed_from_the_head_size():
+    body = """d = Shape<start=-1>(q) f = Cast<to=1>(d) r = Sqrt(f) i = Div(one, r)
+        h = Sqrt(i) a = Mul(q, h) b = Mul(t, h) z = MatMul(a, b)"""
+    model = attention(KEYS + body + PLAIN, QKV.replace("4", "D"))
+    assert calls(model, feeds()) == {SDPA: 1}
+
+
+def test_the_dynamo_exporters_transposition():
+    body = """f = Reshape(k, flat) e = Transpose<perm=[0, 2, 1]>(f) t = Reshape(e, back)
+        u = MatMul(q, t) z = Mul(u, half)"""
+    inputs = QKV.replace("B", "2").replace("N", "3")
+    model = attention(body + PLAIN, inputs, flat=[-1, 3, 4], back=[2, 2, 4, 3])
+    assert calls(model, feeds()) == {SDPA: 1}
+
+
+def test_operands_read_alike_and_in_order():
+    heads = " ".join(
+        f"{n}0 = MatMul(x, {n}_weight) {n}1 = Reshape({n}0, heads)" for n in "vkq"
+    )
+    body = """ q = Transpose<perm=[0, 2, 1, 3]>(q1) v = Transpose<perm=[0, 2, 1, 3]>(v1)
+        t = Transpose<perm=[0, 2, 3, 1]>(k1) u = MatMul(q, t) z = Mul(u, half)"""
+    weights = {f"{n}_weight": randn(8, 8, seed=ord(n)) for n in "qkv"}
+    model = attention(
+        heads + body + PLAIN, "float[B, N, 8] x", heads=[0, 0, 2, 4], **weights
+    )
+    calls(model, {"x": randn(2, 3, 8)})
+    [node] = find(model, SDPA)
+    assert [(op_name(x), x.args[1:], x.meta["name"]) for x in node.args] == [
+        ("transpose", (1, 2), name) for name in "qkv"
+    ]
+    assert list(node.args) == sorted(node.args)
+
+
+MASKS = {
+    "added": "a = Where(m, zero, low) z = Add(s, a)",
+    "inverted": "i = Not(m) a = Where(i, low, zero) z = Add(a, s)",
+    "kept": "z = Where(m, s, low)",
+    "filled": "i = Not(m) z = Where(i, low, s)",
+}
+
+
+@pytest.mark.parametrize("form", MASKS)
+@pytest.mark.parametrize("ending", [PLAIN, GUARDED])
+@pytest.mark.parametrize("low", [-np.inf, LOWEST, -100.0])
+def test_masks_keep_fully_masked_rows(form, ending, low):
+    model = attention(
+        SCORES + MASKS[form] + ending, QKV + ", bool[B, 1, 1, N] m", low=low
+    )
+    found = calls(model, feeds(m=FLAGS))
+    if low == -np.inf:  # a plain softmax gives NaN there, and torch gives zeros
+        assert (found == {SDPA: 1}) if ending == GUARDED else (SDPA not in found)
+    else:  # adding a small number isn't assigning it
+        assert (SDPA in found) == (low == LOWEST or form in ("added", "inverted"))
+
+
+def test_a_mask_of_the_lowest_float():
+    body = "f = Cast<to=1>(m) i = Sub(one, f) a = Mul(i, low) z = Add(s, a)"
+    model = attention(SCORES + body + PLAIN, QKV + ", int64[B, 1, 1, N] m", low=LOWEST)
+    assert SDPA in calls(model, feeds(m=FLAGS.astype(np.int64)))
+
+
+@pytest.mark.parametrize(
+    ("low", "fuses"), [(-2.0, True), (-1e4, False), (LOWEST, False)]
+)
+def test_two_masks_must_neither_round_nor_overflow(low, fuses):
+    body = "a = Where(m, zero, low) b = Add(s, a) z = Add(b, a)"
+    model = attention(SCORES + body + PLAIN, QKV + ", bool[B, 1, 1, N] m", low=low)
+    assert (SDPA in calls(model, feeds(m=FLAGS))) == fuses
+
+
+@pytest.mark.parametrize(("ending", "fuses"), [(GUARDED, True), (PLAIN, False)])
+def test_an_input_may_hold_minus_infinity(ending, fuses):
+    model = attention(SCORES + "z = Add(s, m)" + ending, QKV + ", float[B, 1, 1, N] m")
+    mask = np.where(FLAGS, 0, -np.inf).astype(np.float32)
+    assert (SDPA in calls(model, feeds(m=mask))) == fuses
+
+
+@pytest.mark.parametrize(
+    ("diagonal", "options"), [(0, ["is_causal"]), (1, ["attn_mask"]), (-1, None)]
+)
+def test_fixed_masks(diagonal, options):
+    mask = np.where(np.tri(3, k=diagonal), 0, -np.inf).astype(np.float32)
+    model = attention(
+        SCORES + "z = Add(s, mask)" + PLAIN, QKV.replace("N", "3"), mask=mask
+    )
+    calls(model, feeds())
+    assert [list(node.kwargs) for node in find(model, SDPA)] == [options] * bool(
+        options
+    )
+
+
+@pytest.mark.parametrize(("diagonal", "fuses"), [(1, True), (0, False)])
+def test_a_causal_mask_of_any_length(diagonal, fuses):
+    body = """shape = Shape<start=2>(s)
+        f = ConstantOfShape<value=float[1] {-inf}>(shape)
+        a = Trilu(f, diagonal) z = Add(s, a)"""
+    model = attention(SCORES + body + PLAIN, diagonal=diagonal)
+    assert (calls(model, feeds()) == {SDPA: 1}) == fuses
+
+
+def test_a_causal_mask_cut_from_a_buffer():
+    body = """ends = Shape<start=2>(s) c = Slice(mask, starts, ends, axes)
+        e = Equal(c, zero) z = Where(e, low, s)"""
+    mask = np.tri(16, dtype=np.float32)[None, None]
+    model = attention(
+        SCORES + body + PLAIN, mask=mask, starts=[0, 0], axes=[2, 3], low=-np.inf
+    )
+    assert calls(model, feeds()) == {SDPA: 1}
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "fuses"),
+    [
+        ("N", (3,), True),
+        ("5, 1, 1, 1, N", (5, 1, 1, 1, 3), False),
+        ("C, 1, 1, N", (5, 1, 1, 3), False),
+    ],
+)
+def test_a_mask_must_not_enlarge_the_scores(declared, shape, fuses):
+    model = attention(SCORES + "z = Add(s, m)" + GUARDED, f"{QKV}, float[{declared}] m")
+    given = {name: x[:1] for name, x in feeds().items()} | {"m": randn(*shape)}
+    assert (SDPA in calls(model, given)) == fuses
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("z = Identity(s)" + PLAIN, "y, p"),
+        ("z = Identity(s)" + PLAIN, "y, u"),
+        ("p = Softmax<axis=2>(s) y = MatMul(p, v)", "y"),
+        ("z = Tanh(s)" + PLAIN, "y"),
+        ("z = Mul(s, s)" + PLAIN, "y"),
+    ],
+)
+def test_declines(body, outputs):
+    assert SDPA not in calls(attention(SCORES + body, outputs=outputs), feeds())
+
+
+def test_layers_share_one_mask():
+    second = """ a2 = Where(m, zero, low) u2 = MatMul(y, t) z2 = Add(u2, a2)
+        p2 = Softmax(z2) y2 = MatMul(p2, v)"""
+    body = SCORES + MASKS["added"] + PLAIN + second
+    model = attention(body, QKV + ", bool[B, 1, 1, N] m", "y2", low=LOWEST)
+    assert calls(model, feeds(m=FLAGS)) == {"where": 1, SDPA: 2}
