@@ -71,6 +71,8 @@ def _module(graph: fx.Graph, attributes: dict[str, Any]) -> fx.GraphModule:
     for node in list(graph.nodes):
         modules = []
         for body in bodies(node):
+            for parameter in placeholders(body):
+                parameter.target = parameter.name
             name = unique("body", dir(root), attributes)
             setattr(root, name, _module(body, attributes))
             with graph.inserting_before(node):
