@@ -71,7 +71,9 @@ def _forward_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> sli
     if step < 0:
         start, end, step = -1 - start, -1 - end, -step
         # ONNX moves a start that is too low to the first element; Python drops it.
-        if isinstance(start, Scalar) or start > 0:
+        if isinstance(start, int) and start >= _ENDLESS:
+            start = -1
+        elif isinstance(start, Scalar) or start > 0:
             start = minimum(start, x.size(axis) - 1)
     size = x.dim_at(axis)
     reach = size if isinstance(size, int) else _ENDLESS

@@ -16,8 +16,9 @@ def unique_slices(
     """The distinct slices, where each first occurs, which one each slice is, counts."""
     if dim is None:
         x, dim = x.flatten(), 0
-    along = dim if x.ndim > 1 else None
-    _, inverse, counts = x.unique(return_inverse=True, return_counts=True, dim=along)
+    keys = torch.view_as_real(x) if x.is_complex() else x
+    along = dim % x.ndim if keys.ndim > 1 else None
+    _, inverse, counts = keys.unique(return_inverse=True, return_counts=True, dim=along)
     positions = torch.arange(x.shape[dim], device=x.device)
     first = torch.zeros_like(counts).scatter_reduce(
         0, inverse, positions, "amin", include_self=False
