@@ -20,7 +20,6 @@ from onnx2fx.reader.model import Node
 from onnx2fx.runtime import normalization
 
 _TORCH_EPS = 1e-5
-_SMALLEST_NORMAL = 1.2e-38  # of float32, rounded up
 
 
 @op("BatchNormalization", fold=False)
@@ -174,9 +173,9 @@ def lp_normalize(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise InvalidModelError(f"p must be 1 or 2, not {p}")
     x.axis(axis)
-    # ONNX has no epsilon. Torch's usual one would shrink a tiny vector, and is 0 in
-    # float16, where a vector of zeros would then give NaN.
-    eps = {torch.float16: 6e-8, torch.float64: 1e-300}.get(x.dtype, _SMALLEST_NORMAL)
+    # ONNX has no epsilon, so use about the least norm that the type can work out.
+    least = {torch.float16: (6e-8, 6e-8), torch.float64: (1e-300, 1e-150)}
+    eps = least.get(x.dtype, (1e-37, 1e-20))[p - 1]
     return call(F.normalize, x, **settings(p=(p, 2)), dim=axis, eps=eps)
 
 
@@ -199,6 +198,7 @@ def local_response_norm(
     if size < 1:
         raise InvalidModelError(f"size must be positive, not {size}")
     options = settings(alpha=(alpha, 1e-4), beta=(beta, 0.75), k=(bias, 1.0))
-    native = size % 2 and x.rank != 2 and x.dtype.itemsize > 2
+    native = size % 2 and x.rank != 2
     function = F.local_response_norm if native else normalization.local_response_norm
-    return call(function, x, size, **options).like(x)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))  # for the squares
+    return call(function, wide, size, **options).like(wide).to(x.dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, Operand, fixed, items_of
+from onnx2fx.graph.coerce import Ints, Operand, fixed
 from onnx2fx.graph.scalars import Proxy, lowest, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
@@ -40,10 +40,11 @@ def pad(
     if mode != "constant" and mode not in _TORCH_MODES:
         raise InvalidModelError(f"mode can't be {mode!r}")
     amounts = _amounts(x, pads, axes)
-    if amounts is not None and isinstance(pads, tuple):
+    if amounts is not None:
         if all(pair == (0, 0) for pair in amounts.values()):
             return x
-        if mode == "constant" and not isinstance(value, Proxy):
+        plain = not isinstance(value, Proxy) and not _crops_padding(x, amounts)
+        if mode == "constant" and plain:
             return constant_pad(x, amounts, value)
         if mode != "constant" and (flat := _mirrored_pads(x, amounts, mode)):
             y = call(F.pad, x, flat, mode=_TORCH_MODES[mode])
@@ -73,18 +74,26 @@ def constant_pad(x: Tensor, amounts: Amounts, value: float = 0) -> Tensor:
 
 def _amounts(x: Tensor, pads: Ints, axes: Ints | None) -> Amounts | None:
     """The pads by axis, if those can be counted from the back."""
-    items = items_of(pads) if isinstance(pads, tuple) else None
     along = fixed(axes)
-    if items is None or (axes is not None and along is None):
+    if not isinstance(pads, tuple) or (axes is not None and along is None):
         return None
-    count = len(items) // 2
+    count = len(pads) // 2
     if along is None:
         along = tuple(range(-(count if x.rank is None else x.rank), 0))
-    if len(items) != 2 * len(along) or len(set(map(x.axis, along))) < len(along):
-        raise InvalidModelError(f"{len(items)} pads don't fit axes {list(along)}")
+    if len(pads) != 2 * len(along) or len(set(map(x.axis, along))) < len(along):
+        raise InvalidModelError(f"{len(pads)} pads don't fit axes {list(along)}")
     if x.rank is None and max(along, default=-1) >= 0:
         return None
-    return {axis: (items[i], items[count + i]) for i, axis in enumerate(along)}
+    return {axis: (pads[i], pads[count + i]) for i, axis in enumerate(along)}
+
+
+def _crops_padding(x: Tensor, amounts: Amounts) -> bool:
+    """Whether one end's crop may reach the other end's pad, which torch refuses."""
+    for axis, pair in amounts.items():
+        low, high = sorted(n if isinstance(n, int) else 0 for n in pair)
+        if low < 0 < high and -low > dims.lowest(x.dim_at(axis) or 0):
+            return True
+    return False
 
 
 def _last_axis_first(x: Tensor, amounts: Amounts) -> tuple[Any, ...]:

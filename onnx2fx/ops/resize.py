@@ -212,7 +212,9 @@ def _sized(before: Dim, size: Any) -> Change:
     after = value_of(size)
     assert after is not None
     if isinstance(before, int) and isinstance(after, int):
-        return Change(before, after, size, after / before if before else None, True)
+        return Change(
+            before, after, size, after / before if before and after else None, True
+        )
     times = 1 if after == before else dims.exact_quotient(after, before)
     scale = float(times) if isinstance(times, int) and times else None
     return Change(before, after, size, scale, True)
@@ -243,7 +245,7 @@ def _interpolate(x: Tensor, method: Method, changes: list[Change]) -> Tensor | N
 
 
 def _nearest(x: Tensor, method: Method, space: list[Change]) -> Tensor | None:
-    if all(_is_plain_multiple(method, change.scale) for change in space):
+    if all(_is_plain_multiple(method, change) for change in space):
         return call(F.interpolate, x, scale_factor=_scale_factor(space))
     sizes = tuple(change.size for change in space)
     for mode, options in (
@@ -258,12 +260,13 @@ def _nearest(x: Tensor, method: Method, space: list[Change]) -> Tensor | None:
     return None
 
 
-def _is_plain_multiple(method: Method, scale: float | None) -> bool:
+def _is_plain_multiple(method: Method, change: Change) -> bool:
     """Whether, at any size, this repeats each element or takes every 2^n-th."""
+    scale = change.scale
     if scale is None or scale == 1:
         return scale == 1
     if scale < 1:
-        halvings = math.log2(scale) % 1 == 0
+        halvings = math.log2(scale) % 1 == 0 and method.policy == "stretch"
         return halvings and method.coordinates == "asymmetric"
     # Torch multiplies by the reciprocal, which must not fall short.
     if scale % 1 or runtime.round_to_float32(1 / scale) * scale < 1:

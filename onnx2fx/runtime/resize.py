@@ -70,12 +70,13 @@ def resize_positions(
 
 
 def resize_nearest(x: Tensor, axis: int, positions: Tensor, rounding: str) -> Tensor:
-    if rounding == "round_prefer_floor":
-        positions = (positions - 0.5).ceil()
-    elif rounding == "round_prefer_ceil":
-        positions = (positions + 0.5).floor()
+    low = positions.floor()
+    if rounding.startswith("round"):
+        # What is within float32's noise of a tie counts as one.
+        tie = 0.5 + (1e-6 if rounding == "round_prefer_floor" else -1e-6)
+        positions = low + (positions - low > tie)
     else:
-        positions = positions.floor() if rounding == "floor" else positions.ceil()
+        positions = low if rounding == "floor" else positions.ceil()
     return x.index_select(axis, positions.long().clamp(0, x.shape[axis] - 1))
 
 
@@ -96,7 +97,11 @@ def resize_filtered(
     if exclude_outside:
         weights = weights * (inside == taps)
     weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-9)
-    return (x.movedim(axis, -1)[..., inside] * weights).sum(dim=-1).movedim(-1, axis)
+    weights = weights.reshape(*taps.shape, *[1] * (x.ndim - 1 - axis % x.ndim))
+    y = x.index_select(axis, inside[:, 0]) * weights[:, 0]
+    for tap in range(1, 2 * reach):
+        y = y.addcmul(x.index_select(axis, inside[:, tap]), weights[:, tap])
+    return y
 
 
 def resize(
@@ -114,7 +119,7 @@ def resize(
     roi: Sequence[float] = (),
     fill: float = 0.0,
 ) -> Tensor:
-    """ONNX's Resize, one axis at a time."""
+    """ONNX's Resize, one axis at a time. An empty `rounding` is that of opset 10."""
     axes, dtype = axes or range(x.ndim), x.dtype
     real = torch.float64 if dtype == torch.float64 else torch.float32
     targets = resize_targets([x.shape[axis] for axis in axes], scales, sizes, policy)
@@ -136,5 +141,6 @@ def resize(
             outside = (positions < 0) | (positions > length - 1)
             x = x.movedim(axis, -1).masked_fill(outside, fill).movedim(-1, axis)
     if x.is_floating_point() and not dtype.is_floating_point:
-        x = x.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        limits = torch.iinfo(dtype)
+        x = (x.round() if antialias else x).clamp(limits.min, limits.max)
     return x.to(dtype)
