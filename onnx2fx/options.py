@@ -20,6 +20,7 @@ def _flag(help: str) -> bool:
 class Options:
     flat: bool = _flag("print one class with one forward, not a tree of modules")
     explicit_broadcast: bool = _flag("spell out every broadcast with expand()")
+    dequantize: bool = _flag("turn a quantised model into a trainable float one")
     plugin: Sequence[str | os.PathLike[str]] = field(
         default=(),
         metadata={

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from onnx2fx.codegen import Printed, print_file
+from onnx2fx.dequantize import dequantize
 from onnx2fx.graph.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
@@ -32,7 +33,9 @@ class Translation:
 def to_program(model: Model, options: Options) -> Program:
     """One flat FX graph of torch calls, simplified and fused."""
     load_plugins(options.plugin)
+    model, warnings = dequantize(model) if options.dequantize else (model, [])
     program = lower(model)
+    program.warnings.extend(warnings)
     rewrite(program, options)
     return program
 

@@ -71,7 +71,10 @@ def attention(
         limits = {"before": before, "after": after, "lengths": lengths}
         mask = heads.masked(heads.visible_keys(q, k, offset, **limits), mask)
     if fused:
-        y = heads.attend(q, k, v, mask, causal=causal, scale=scale)
+        mask = None if mask is None else _widened(mask)
+        y = heads.attend(
+            _widened(q), _widened(k), v, mask, causal=causal, scale=scale
+        ).to(q.dtype)
         return [heads.merge_heads(y, like=query), k, v]
 
     raw = heads.scores_of(q, k, scale)
@@ -81,6 +84,11 @@ def attention(
     weights = call(runtime.masked_softmax, wide).like(wide).to(q.dtype)
     y = heads.merge_heads(heads.weighted(weights, v), like=query)
     return [y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]]
+
+
+def _widened(x: Tensor) -> Tensor:
+    """torch's float16 kernel rounds the weights, by more than the standard allows."""
+    return x.to(torch.float32) if x.dtype == torch.float16 else x
 
 
 def _fitted(mask: Tensor, query: Tensor, key: Tensor, may_be_short: bool) -> Tensor:

@@ -132,9 +132,10 @@ def _grouping(
 ) -> tuple[int, int]:
     if bits in range(1, 9) and radix is None and group_size is None:
         return 1 << (bits or 0), 1
-    if bits is None and radix and group_size:
-        if 2 <= radix <= 256 and 0 < group_size < 63 and radix**group_size < 2**63:
-            return radix, group_size
+    radix, group_size = radix or 0, group_size or 0
+    in_range = 2 <= radix <= 256 and 0 < group_size < 63
+    if bits is None and in_range and radix**group_size < 2**63:
+        return radix, group_size
     raise InvalidModelError(
         "expected either bits from 1 to 8, or a radix and a group_size that fit int64"
     )

@@ -118,10 +118,16 @@ def token_positions(start: Tensor, length: int) -> Tensor:
     return start.reshape(-1, 1) + torch.arange(length, device=start.device)
 
 
+def step_positions(positions: Tensor, length: int, total: int) -> Tensor:
+    """The positions given, except that a first prompt counts on from the first one."""
+    counted = positions[0, 0] + torch.arange(length, device=positions.device)
+    return torch.where(positions.new_full((), total) == length, counted, positions)
+
+
 def apply_rotary(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
-    """Rotate pairs of leading features of `x`, which is (batch, heads, tokens, size)."""
+    """Rotate pairs of the leading features of (batch, heads, tokens, size)."""
     cos, sin, width = cos.unsqueeze(-3), sin.unsqueeze(-3), 2 * cos.shape[-1]
     axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
     a, b = x[..., :width].unflatten(-1, pairs).unbind(axis)

@@ -1,4 +1,4 @@
-"""Decoders of GGUF's block formats: a row of bytes, as int64, becomes a row of floats."""
+"""Decoders of GGUF's block formats: a row of bytes, as int64, becomes floats."""
 
 import torch
 from torch import Tensor

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph import dims
@@ -53,9 +52,8 @@ def attention(
     )
     if past is not None:
         k, v = heads.appended(past[0], k), heads.appended(past[1], v)
-    offset = 0 if past is None else past.size(3)
     added = _additive(mask, attention_bias, k, mask_filter_value)
-    y = _attend(q, k, v, added, offset if unidirectional else None, scale)
+    y = _attend(q, k, v, added, unidirectional, scale)
     if not any(node.outputs[1:]):
         return [y]
     return [y, call(torch.stack, [k, v]).typed(k.dtype, [2, *heads.sizes_of(k, 4)])]
@@ -100,11 +98,15 @@ def multi_head_attention(
             key = (key + bias[size : 2 * size]).like(key)
             value = (value + bias[2 * size :]).like(value)
     q = heads.split_heads(query, num_heads)
-    k = heads.appended(past_key, heads.split_heads(key, num_heads))
+    new_k = heads.split_heads(key, num_heads)
+    k = heads.appended(past_key, new_k)
     v = heads.appended(past_value, heads.split_heads(value, num_heads))
-    offset = 0 if past_key is None else past_key.size(2)
+    counts = dims.static(heads.sizes_of(q, 4)[2:3] + heads.sizes_of(new_k, 4)[2:3])
+    if unidirectional and counts and counts[0] not in (1, counts[1]):
+        # onnxruntime's own kernels disagree on where the diagonal is then.
+        raise UnsupportedError("unidirectional needs as many new keys as queries")
     added = _additive(mask, attention_bias, k, mask_filter_value)
-    return [_attend(q, k, v, added, offset if unidirectional else None, scale), k, v]
+    return [_attend(q, k, v, added, unidirectional, scale), k, v]
 
 
 @op("GroupQueryAttention", domain=DOMAIN)
@@ -155,6 +157,9 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidModelError("do_rotary needs cos_cache and sin_cache")
+        if positions is not None:
+            positions = call(runtime.step_positions, positions, q.size(2), total)
+            positions.typed(torch.int64, [None, q.dim_at(2)])
         cos, sin = _tables(cos, sin, start if positions is None else positions, q)
         q = heads.rotated(q, cos, sin, rotary_interleaved)
         k = heads.rotated(k, cos, sin, rotary_interleaved)
@@ -261,11 +266,16 @@ def _additive(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, offset: Any, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    unidirectional: int,
+    scale: float,
 ) -> Tensor:
-    """`offset` is the position of the first query, if attention is causal."""
-    causal = mask is None and isinstance(offset, int) and offset == 0
-    if offset is not None and not causal:
+    causal = bool(unidirectional) and mask is None and q.dim_at(2) == k.dim_at(2)
+    if unidirectional and not causal:
+        offset = k.size(2) - q.size(2)
         mask = heads.masked(heads.visible_keys(q, k, offset, after=0), mask)
     y = heads.attend(q, k, v, mask, causal=causal, scale=scale or None, grouped=False)
     return heads.merge_heads(y)

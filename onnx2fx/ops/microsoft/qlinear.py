@@ -78,7 +78,8 @@ def softmax(
 ) -> Tensor:
     lower = activations.softmax if opset >= 13 else activations.softmax_flattened
     y = lower(dequantize(x, scale, zero), axis=axis, node=replace(node, op="Softmax"))
-    return _like(x, y, y_scale, y_zero)
+    # onnxruntime divides the unit interval into a whole number of steps.
+    return _like(x, y, 1 / call(torch.floor, 1 / y_scale), y_zero)
 
 
 @op("QLinearAveragePool", domain=DOMAIN, fold=False)

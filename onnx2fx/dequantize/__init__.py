@@ -1,0 +1,57 @@
+"""`--dequantize`: rewrites a quantised model as a float one, before it is lowered.
+
+Each quantised operator becomes a float one between a dequantisation and a quantisation
+(`operators`). Each dequantisation is traced back to a stored weight or to the float
+value that was quantised (`values`). The quantised nodes are left without users.
+"""
+
+from dataclasses import replace
+
+from onnx2fx.dequantize.editor import Editor
+from onnx2fx.dequantize.operators import REWRITES
+from onnx2fx.reader.model import Graph, Model, Node
+
+_QUANTISED = {*REWRITES, "QuantizeLinear", "DynamicQuantizeLinear"} - {"Mul"}
+_QUANTISED |= {"MatMulInteger", "ConvInteger"}
+
+
+def dequantize(model: Model) -> tuple[Model, list[str]]:
+    """The float model, and a warning if some of it had to stay quantised."""
+    graph = _rewrite(Editor(model.graph))
+    left = [n for n in graph.all_nodes() if _is_quantised(n) and not _is_edge(n, graph)]
+    warnings = [
+        f"{len(left)} of the nodes can't be dequantised, such as {node}; "
+        "no gradient passes through them"
+        for node in left[:1]
+    ]
+    return replace(model, graph=graph), warnings
+
+
+def _rewrite(editor: Editor) -> Graph:
+    for original in editor.graph.nodes:
+        attributes = {
+            name: _rewrite(Editor(value, editor)) if isinstance(value, Graph) else value
+            for name, value in original.attributes.items()
+        }
+        inputs = [editor.resolve(name) for name in original.inputs]
+        node = replace(original, inputs=inputs, attributes=attributes)
+        rewrite = REWRITES.get(node.op) if _is_standard(node) else None
+        if not (rewrite and any(node.outputs) and rewrite(editor, node)):
+            editor.keep(node)
+    return editor.finish()
+
+
+def _is_standard(node: Node) -> bool:
+    return node.domain in ("", "com.microsoft")
+
+
+def _is_quantised(node: Node) -> bool:
+    return node.op in _QUANTISED and _is_standard(node)
+
+
+def _is_edge(node: Node, graph: Graph) -> bool:
+    """The model's own inputs and outputs keep their types."""
+    if node.op == "DequantizeLinear":
+        return any(port.name in node.inputs[:1] for port in graph.inputs)
+    is_output = any(port.name in node.outputs for port in graph.outputs)
+    return node.op == "QuantizeLinear" and is_output

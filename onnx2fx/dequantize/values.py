@@ -1,0 +1,192 @@
+"""Finds the float value that a quantised one stands for."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from onnx2fx.dequantize.editor import Editor, plain_name
+from onnx2fx.dequantize.ranges import clipped, integer_type
+from onnx2fx.reader.dtypes import ONNX_TYPES, torch_dtype
+from onnx2fx.reader.model import Node
+from onnx2fx.reader.stored import Stored
+from onnx2fx.runtime.quantization import dequantize, quantize
+
+# Operators that move codes about, and the inputs that hold the codes.
+_MOVES = {
+    **dict.fromkeys(("Identity", "Reshape", "Transpose", "Flatten", "Expand"), (0,)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "Slice", "Split", "Tile"), (0,)),
+    **dict.fromkeys(("Gather", "GatherElements", "MaxPool", "Resize"), (0,)),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), (0,)),
+    "Concat": range(2**31),
+    "Where": (1, 2),
+    "Pad": (0, 2),
+}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """The inputs and attributes of a DequantizeLinear, less the codes."""
+
+    scale: str
+    zero: str = ""
+    axis: int = 1
+    block_size: int = 0
+    output_dtype: int = 0
+
+    @classmethod
+    def of(cls, node: Node) -> "Coding":
+        scale, zero, *_ = *node.inputs[1:], "", ""
+        get = node.attributes.get
+        return cls(scale, zero, get("axis", 1), get("block_size", 0))
+
+
+def real(editor: Editor, beside: Node, codes: str, coding: Coding) -> str:
+    """The name of `codes` dequantised. Any new nodes go in the scope of `beside`."""
+    if (codes, coding) not in editor.floats:
+        found = (
+            _weight(editor, codes, coding)
+            or _unquantised(editor, codes, coding)
+            or _moved(editor, codes, coding)
+        )
+        editor.floats[codes, coding] = found or _at_run_time(
+            editor, beside, codes, coding
+        )
+    return editor.floats[codes, coding]
+
+
+def derived(
+    editor: Editor,
+    names: Sequence[str],
+    recipe: Callable[..., torch.Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    variant: Hashable,
+) -> str | None:
+    """A float weight in place of `names[0]`, if all of `names` are stored or omitted.
+
+    `recipe` gets their tensors when the weight is written. Equal requests share one.
+    """
+    sources = [editor.constant(name) for name in names]
+    codes, *others = sources
+    if codes is None or any(n and not s for n, s in zip(names, sources, strict=True)):
+        return None
+    owner, key = editor.owner(names[0]), (*sources, variant)
+
+    def read(first: torch.Tensor) -> torch.Tensor:
+        return recipe(first, *(each and each.read() for each in others)).to(dtype)
+
+    if key not in owner.floats:
+        weight = codes.derive(read, tuple(shape), dtype)
+        weight.name = plain_name(codes.name)
+        owner.floats[key] = owner.store(weight)
+    return owner.floats[key]
+
+
+def is_per_tensor(editor: Editor, scale: str) -> bool:
+    data = editor.constant(scale)
+    dynamic = editor.producer(scale, "DynamicQuantizeLinear")
+    return data.numel == 1 if data else bool(dynamic and scale in dynamic.outputs[1:])
+
+
+def _weight(editor: Editor, codes: str, coding: Coding) -> str | None:
+    """Stored codes, or a stored float that the model rounds when it runs."""
+    source = _quantiser(editor, codes, coding)
+    rounding = integer_type(editor, source) if source else None
+    name = source.inputs[0] if source and rounding else codes
+    data, scales = editor.constant(name), editor.constant(coding.scale)
+    if data is None or scales is None:
+        return None
+    axis, block = coding.axis, coding.block_size
+
+    def recipe(
+        x: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None
+    ) -> torch.Tensor:
+        if rounding:
+            to, bits = rounding
+            x = quantize(
+                x, scale, zero, axis=axis, block_size=block, dtype=to, bits=bits
+            )
+        return dequantize(x, scale.float(), zero, axis=axis, block_size=block)
+
+    dtype = torch_dtype(coding.output_dtype) if coding.output_dtype else scales.dtype
+    names, variant = [name, coding.scale, coding.zero], (axis, block, dtype, rounding)
+    return derived(editor, names, recipe, data.shape, dtype, variant)
+
+
+def _unquantised(editor: Editor, codes: str, coding: Coding) -> str | None:
+    dynamic = editor.producer(codes, "DynamicQuantizeLinear")
+    if dynamic and dynamic.outputs == [codes, coding.scale, coding.zero]:
+        source, value = dynamic, dynamic.inputs[0]
+    elif static := _quantiser(editor, codes, coding):
+        source, value = static, clipped(editor, static)
+    else:
+        return None
+    scales = editor.constant(coding.scale)
+    if to := coding.output_dtype or (scales and ONNX_TYPES[scales.dtype]):
+        return editor.add(source, "Cast", [value], to=to)
+    if source is dynamic:
+        return value
+    return editor.add(source, "CastLike", [value, coding.scale])
+
+
+def _moved(editor: Editor, codes: str, coding: Coding) -> str | None:
+    """With one scale for all, moving the codes is the same as moving the floats."""
+    node = editor.producer(codes, *_MOVES)
+    if node is None or not is_per_tensor(editor, coding.scale):
+        return None
+    pads_with_code_0 = node.op == "Pad" and not any(node.inputs[2:3])
+    if pads_with_code_0 and node.attributes.get("mode", "constant") == "constant":
+        return None
+    if "extrapolation_value" in node.attributes:
+        mode = node.attributes.get("coordinate_transformation_mode")
+        if mode == "tf_crop_and_resize":
+            return None
+    inputs = [
+        real(editor, node, name, coding) if name and slot in _MOVES[node.op] else name
+        for slot, name in enumerate(node.inputs)
+    ]
+    outputs = [name and editor.fresh(plain_name(name)) for name in node.outputs]
+    editor.keep(
+        replace(node, name=plain_name(node.name), inputs=inputs, outputs=outputs)
+    )
+    if node.op == "Split":
+        pairs = zip(node.outputs, outputs, strict=True)
+        editor.floats.update({(old, coding): new for old, new in pairs})
+    return outputs[node.outputs.index(codes)]
+
+
+def _at_run_time(editor: Editor, beside: Node, codes: str, coding: Coding) -> str:
+    return editor.add(
+        beside,
+        "DequantizeLinear",
+        [codes, coding.scale, coding.zero],
+        axis=coding.axis,
+        block_size=coding.block_size,
+        output_dtype=coding.output_dtype,
+    )
+
+
+def _quantiser(editor: Editor, codes: str, coding: Coding) -> Node | None:
+    """The QuantizeLinear that made `codes`, if `coding` undoes it."""
+    node = editor.producer(codes, "QuantizeLinear")
+    if node is None:
+        return None
+    made = Coding.of(node)
+    alike = (made.axis, made.block_size) == (coding.axis, coding.block_size)
+    if not alike and not is_per_tensor(editor, made.scale):
+        return None
+    pairs = (made.scale, coding.scale), (made.zero, coding.zero)
+    return node if all(_equal(editor, *pair) for pair in pairs) else None
+
+
+def _equal(editor: Editor, a: str, b: str) -> bool:
+    """Whether two scales or zero points have the same values. An omitted one is 0."""
+    if a == b:
+        return True
+    zero = Stored.of(torch.zeros((), device="cpu"))
+    left, right = (editor.constant(name) if name else zero for name in (a, b))
+    if left is None or right is None:
+        return False
+    x, y = left.read().float().flatten(), right.read().float().flatten()
+    return (len(x) == len(y) or zero in (left, right)) and bool((x == y).all())
