@@ -19,7 +19,9 @@ from onnx2fx.structure.identifiers import unique
 from onnx2fx.structure.layout import ClassDef, Layout
 
 # The builtins that the printed statements may call.
-_BUILTINS = "abs bool float int len list max min range round tuple self _".split()
+_BUILTINS = (
+    "abs bool enumerate float int len list max min range round tuple self _".split()
+)
 
 _LOAD = '''\
 def load(
@@ -83,9 +85,7 @@ def print_file(layout: Layout, title: str) -> Printed:
         if isinstance(node, ast.Name)
     }
     imports = helpers.imports | {e for e in preamble.IMPORTS if e.bound in used}
-    docstring = preamble.docstring(
-        layout.program, layout.classes[-1].graph, title, inputs
-    )
+    docstring = preamble.docstring(layout.program, title, inputs)
     head = f"{docstring}\n\n{preamble.import_lines(imports)}"
     constants = [
         s for s in helpers.sources.values() if not s.startswith(("def ", "@", "class "))
@@ -104,4 +104,6 @@ def _class(owner: ClassDef, lines: list[Line]) -> str:
 @lru_cache(maxsize=512)
 def _formatted(source: str) -> str:
     """One definition at a time, so that the helpers and `load` are formatted once."""
-    return black.format_str(source, mode=black.Mode())
+    # Black guesses the version from the syntax, which would differ from part to part.
+    mode = black.Mode(target_versions={black.TargetVersion.PY311})
+    return black.format_str(source, mode=mode)

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from onnx2fx.codegen import literals
-from onnx2fx.codegen.expressions import size_text
 from onnx2fx.structure import tree
 from onnx2fx.structure.layout import ClassDef, New, Parameter, Repeat, Size
 
 _REQUIRED = inspect.Parameter.empty
+_SHORT = 30  # two items this short read better written out than as a loop
 
 
 def constructor(owner: ClassDef) -> list[str]:
@@ -19,7 +19,6 @@ def constructor(owner: ClassDef) -> list[str]:
         return []
     signature = "".join(f", {_declaration(p)}" for p in owner.parameters)
     body = [f"super().__init__({_items(owner.items) if owner.items else ''})"]
-    body += [f"self.{p.name} = {p.name}" for p in owner.parameters if p.kept]
     body += [
         f"{literals.attribute(path)} = {_text(new)}" for path, new in owner.members
     ]
@@ -44,10 +43,12 @@ def _text(value: Any) -> str:
             return f"{literals.qualified(target)}({{{pairs}}})"
         case New():
             return _call(value)
+        case Repeat(item, 2) if len(text := _text(item)) < _SHORT:
+            return f"{text}, {text}"
         case Repeat(item, count):
             return f"*({_text(item)} for _ in range({_text(count)}))"
         case Size():
-            return size_text(value).text
+            return _size(value)
         case tuple() | list():
             return literals.sequence(list(map(_text, value)), value)
     return literals.constant(value)
@@ -55,8 +56,13 @@ def _text(value: Any) -> str:
 
 def _items(items: list[New | Repeat]) -> str:
     if len(items) == 1 and isinstance(items[0], Repeat):
-        return _text(items[0])[2:-1]
+        return f"{_text(items[0].item)} for _ in range({_text(items[0].count)})"
     return _text(items)
+
+
+def _size(size: Size) -> str:
+    times = f"{size.times} * " if size.times != 1 else ""
+    return times + size.parameter.name + (f" // {size.over}" if size.over != 1 else "")
 
 
 def _call(new: New) -> str:

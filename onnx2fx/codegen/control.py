@@ -192,24 +192,39 @@ def _emit_loop(
 def _each(step: Step) -> None:
     block, node = step.block, step.statement.node
     position: Any = node.args[0]
-    arguments = [block.text(value, node) for value in node.args[1:]]
-    start = arguments[position]
-    others = arguments[:position] + arguments[position + 1 :]
+    variants: Any = [node.args[1:], *node.kwargs.values()]
+    arguments = [[block.text(value, node) for value in each] for each in variants]
+    start = arguments[0][position]
+    others = [text for a in arguments for i, text in enumerate(a) if i != position]
     [name] = step.name_targets(keep=tuple(others))
     _assign(block, [name], [start])
-    arguments[position] = name
     path = node.meta["path"]
+    module = items = literals.attribute(path)
+    index = block.variables.fresh("i", _COUNTER)
     if "times" in node.meta:
-        module = literals.attribute(path)
         block.emit(f"for _ in range({node.meta['times']}):")
     else:
-        word = path[-1] if path and len(path[-1]) > 2 else "layer"
-        word = singular(snake_case(identifier(word, "layer"))).rpartition("_")[2]
-        module = block.variables.fresh(identifier(word, "layer"), _MODULE)
+        word = singular(snake_case(path[-1])).rpartition("_")[2] if path else ""
+        named = word.isalpha() and not path[-1].endswith(word) and len(word) > 2
+        module = block.variables.fresh(identifier(word) if named else "layer", _MODULE)
         first, stop = node.meta["range"]
-        part = f"[{first or ''}:{stop or ''}]" if first or stop else ""
-        block.emit(f"for {module} in {literals.attribute(path)}{part}:")
-    block.indented([]).emit(f"{name} = {module}({', '.join(arguments)})")
+        items += f"[{first or ''}:{stop or ''}]" if first or stop else ""
+        if "every" in node.meta:
+            block.emit(f"for {index}, {module} in enumerate({items}):")
+        else:
+            block.emit(f"for {module} in {items}:")
+    calls = [
+        f"{name} = {module}({', '.join([*a[:position], name, *a[position + 1 :]])})"
+        for a in arguments
+    ]
+    inner = block.indented([])
+    if "every" in node.meta:
+        period, remainder = node.meta["every"]
+        inner.emit(f"if {index} % {period} == {remainder}:")
+        inner.indented([]).emit(calls[1])
+        inner.emit("else:")
+        inner = inner.indented([])
+    inner.emit(calls[0])
     block.variables.live -= set(step.dying) - {name}
 
 

@@ -6,7 +6,6 @@ module came by it. A definition is renamed if the file has another use for its n
 
 import ast
 import builtins
-import contextlib
 import importlib
 import inspect
 import sys
@@ -20,7 +19,6 @@ from onnx2fx.codegen import literals, preamble
 from onnx2fx.codegen.definitions import Definition, Unprintable
 from onnx2fx.codegen.helpers import Helpers, Import
 from onnx2fx.errors import UnsupportedError
-from onnx2fx.ops import registry
 from onnx2fx.ops.custom import CustomOp, register_op
 from onnx2fx.structure.identifiers import unique
 
@@ -111,20 +109,6 @@ class CustomSources:
             self.imports[bound] = known
         self.helpers.imports.add(known)
         return known.bound
-
-
-def registered_sources() -> str:
-    """All that the registered operators could add to a file, as one text."""
-    parts: list[object] = []
-    for key, lowerings in sorted(registry.CUSTOM.items()):
-        for lowering in lowerings:
-            helpers = Helpers()
-            # Conversion reports it, if the model uses this operator.
-            with contextlib.suppress(UnsupportedError):
-                CustomSources(helpers).add(lowering.custom)
-            imports = preamble.import_lines(helpers.imports)
-            parts += [key, lowering.since, imports, helpers.sources]
-    return repr(parts)
 
 
 def _is_allowed(module: str) -> bool:

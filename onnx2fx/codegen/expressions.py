@@ -11,7 +11,6 @@ from torch import fx
 from onnx2fx.codegen import literals
 from onnx2fx.graph import containers
 from onnx2fx.graph.nodes import DEVICE, info
-from onnx2fx.structure.layout import Size
 
 
 class Binding(IntEnum):
@@ -76,17 +75,6 @@ class Context(Protocol):
     def dtype(self, dtype: torch.dtype) -> str: ...
 
 
-def size_text(size: Size, prefix: str = "") -> Expression:
-    text = prefix + size.parameter.name
-    if size.times != 1:
-        text = f"{size.times} * {text}"
-    if size.over != 1:
-        text = f"{text} // {size.over}"
-    return Expression(
-        text, Binding.ATOM if size.times == size.over else Binding.PRODUCT
-    )
-
-
 def render(node: fx.Node, context: Context) -> Expression:
     return Renderer(node, context).expression()
 
@@ -108,8 +96,6 @@ class Renderer:
             return operand
         if isinstance(value, tuple | list):
             return Expression(literals.sequence(list(map(self.inner, value)), value))
-        if isinstance(value, Size):
-            return size_text(value, "self.")
         text = self._constant(value)
         return Expression(text, Binding.UNARY if text[0] == "-" else Binding.ATOM)
 

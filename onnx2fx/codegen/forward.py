@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +12,15 @@ from torch import fx
 
 from onnx2fx.codegen import control, literals
 from onnx2fx.codegen.expressions import Expression, Renderer, render
-from onnx2fx.codegen.statements import Statement, plan
-from onnx2fx.codegen.variables import Variables
+from onnx2fx.codegen.statements import LINE_LENGTH, Statement, plan
+from onnx2fx.codegen.variables import Variables, foresee
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import bodies, info, placeholders, results
+from onnx2fx.graph.nodes import bodies, info, op_name, placeholders, results
 from onnx2fx.structure.identifiers import identifier
 from onnx2fx.structure.layout import ClassDef, each
 
 INDENT = 4
+_ATTEMPTS = 3
 _LASTING = 6  # statements; a value that lives longer gets a name of its own
 
 
@@ -40,12 +42,16 @@ class Block:
     lines: list[Line] = field(default_factory=list)
     nested: set[fx.Node] = field(default_factory=set)
     values: list[str] = field(default_factory=list)
+    # How often each statement has come out too long, in earlier attempts.
+    overlong: Counter[fx.Node] = field(default_factory=Counter)
 
     def indented(self, assignable: list[str]) -> Block:
         variables = self.variables.nested(assignable)
         return replace(self, variables=variables, indent=self.indent + INDENT)
 
-    def emit(self, text: str) -> None:
+    def emit(self, text: str, node: fx.Node | None = None) -> None:
+        if node and self.indent + len(text) > LINE_LENGTH:
+            self.overlong[node] += 1
         self.lines.append(Line(self.indent, text, tuple(self.values)))
         self.values.clear()
 
@@ -77,7 +83,8 @@ class Block:
 
         The variables of the `owned` placeholders may be reused once they are dead.
         """
-        statements, nested = plan(graph, self.indent)
+        foresee(graph)
+        statements, nested = plan(graph, self.indent, self.overlong)
         self.nested |= nested
         reads = [list(dict.fromkeys(self._reads(s))) for s in statements]
         last = {node: index for index, nodes in enumerate(reads) for node in nodes}
@@ -85,16 +92,13 @@ class Block:
         expiry = {names[node]: last.get(node, 0) for node in owned}
         for index, statement in enumerate(statements[:-1]):
             dying = [name for name, end in expiry.items() if end <= index]
-            read = [names[node] for node in reads[index] if names[node] in dying]
             for name in dying:
                 del expiry[name]
             ends = [
                 max((last.get(node, index) for node in target), default=index)
                 for target in statement.targets
             ]
-            step = Step(
-                self, statement, dying, read, [e - index > _LASTING for e in ends]
-            )
+            step = Step(self, statement, dying, [e - index > _LASTING for e in ends])
             step.print()
             for target, end in zip(statement.targets, ends, strict=True):
                 if target:
@@ -118,7 +122,6 @@ class Step:
     block: Block
     statement: Statement
     dying: list[str]  # the variables that no later statement reads
-    read: list[str]  # those of them that this one reads
     lasting: list[bool]
 
     def print(self) -> None:
@@ -132,7 +135,7 @@ class Step:
             text = render(node, block).text
         names = self.name_targets()
         comma = "," if self.statement.unpacks and len(names) == 1 else ""
-        block.emit(f"{', '.join(names)}{comma} = {text}")
+        block.emit(f"{', '.join(names)}{comma} = {text}", node)
 
     def name_targets(self, keep: tuple[str, ...] = ()) -> list[str]:
         """Give each result a variable. It may be a dying one, unless kept."""
@@ -142,8 +145,8 @@ class Step:
             if not target:
                 names.append("_")
                 continue
-            free = [name for name in self.read if name not in variables.live]
-            name = variables.choose(target[0], free, lasting)
+            siblings = [other[0] for other in self.statement.targets if other]
+            name = variables.choose(target[0], lasting, siblings)
             names.append(variables.bind(target, name, info(target[0])))
             self.block.values += [v for n in target for v in n.meta.get("values", ())]
         return names
@@ -152,7 +155,41 @@ class Step:
 def forward(
     owner: ClassDef, float_dtype: torch.dtype | None, reserved: frozenset[str]
 ) -> tuple[list[str], list[Line]]:
-    """The parameters' names, and the method's lines from `def` on."""
+    """The parameters' names, and the method's lines from `def` on.
+
+    Lines are planned before their variables have names, so some come out too long.
+    Those are planned again, with less nested in them.
+    """
+    _return_tuple_whole(owner.graph)
+    overlong: Counter[fx.Node] = Counter()
+    for _ in range(_ATTEMPTS):
+        before = overlong.total()
+        result = _attempt(owner, float_dtype, reserved, overlong)
+        if overlong.total() == before:
+            break
+    return result
+
+
+def _return_tuple_whole(graph: fx.Graph) -> None:
+    """`return self.inner(x)`, and not its results unpacked and packed again."""
+    outputs = results(graph)
+    call = outputs[0].args[0] if outputs and op_name(outputs[0]) == "getitem" else None
+    if isinstance(call, fx.Node) and call.op == "call_module":
+        items = [(call, index) for index in range(len(info(call).parts or ()))]
+        if [n.args for n in outputs] == items and all(
+            len(n.users) == 1 for n in outputs
+        ):
+            graph.output_node().args = ((call,),)
+            for node in outputs:
+                graph.erase_node(node)
+
+
+def _attempt(
+    owner: ClassDef,
+    float_dtype: torch.dtype | None,
+    reserved: frozenset[str],
+    overlong: Counter[fx.Node],
+) -> tuple[list[str], list[Line]]:
     variables = Variables(reserved)
     inputs, names = placeholders(owner.graph), {}
     wanted = {node: identifier(node.meta.get("name", "x"), "input") for node in inputs}
@@ -165,9 +202,10 @@ def forward(
     parameters = "".join(f", {names[n]}: {annotation(info(n))}" for n in inputs)
     outputs = tuple(info(result) for result in results(owner.graph))
     returns = annotation(outputs[0] if len(outputs) == 1 else Info(parts=outputs))
-    block = Block(owner, float_dtype, variables)
+    block = Block(owner, float_dtype, variables, overlong=overlong)
     block.lines.append(Line(INDENT, f"def forward(self{parameters}) -> {returns}:"))
-    block.emit(f"return {', '.join(block.body(owner.graph, inputs)) or '()'}")
+    output = owner.graph.output_node()
+    block.emit(f"return {', '.join(block.body(owner.graph, inputs)) or '()'}", output)
     return [names[node] for node in inputs], block.lines
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import onnx
-from torch import fx
 
 from onnx2fx.codegen.helpers import Import
 from onnx2fx.graph.dims import Dim
@@ -27,8 +26,8 @@ IMPORTS = (
 )
 
 
-def docstring(program: Program, graph: fx.Graph, title: str, names: list[str]) -> str:
-    ports = program.model.graph
+def docstring(program: Program, title: str, names: list[str]) -> str:
+    ports, graph = program.model.graph, program.graph
     inputs = zip(names, ports.inputs, placeholders(graph), strict=True)
     outputs = zip(ports.outputs, results(graph), strict=True)
     sections = {

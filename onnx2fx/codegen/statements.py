@@ -1,7 +1,7 @@
 """Decides which nodes get a statement, and which nest inside another's expression."""
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from torch import fx
 
 from onnx2fx.codegen.expressions import Expression, render
+from onnx2fx.codegen.variables import suggestion
 from onnx2fx.graph.containers import present
 from onnx2fx.graph.nodes import bodies, info, op_name
+from onnx2fx.structure import hints
 from onnx2fx.structure.kinds import ACTIVATIONS, is_norm
 from onnx2fx.structure.layout import each
 
@@ -29,11 +31,13 @@ class Statement:
     reads_shape: bool = False  # `a, b = node.shape`
 
 
-def plan(graph: fx.Graph, indent: int) -> tuple[list[Statement], set[fx.Node]]:
+def plan(
+    graph: fx.Graph, indent: int, overlong: Counter[fx.Node]
+) -> tuple[list[Statement], set[fx.Node]]:
     """The statements in order, ending with the output, and the nested nodes."""
     statements = _statements(graph)
     alone = {s.node for s in statements if not s.unpacks and _may_nest(s.node)}
-    planner = _Planner(LINE_LENGTH - indent, alone)
+    planner = _Planner(LINE_LENGTH - indent, alone, overlong)
     for statement in statements:
         if not statement.reads_shape:
             planner.visit(statement)
@@ -109,8 +113,10 @@ def _may_nest(node: fx.Node) -> bool:
 class _Planner:
     """Nests greedily, with stand-ins for the variables that aren't named yet."""
 
-    def __init__(self, width: int, candidates: set[fx.Node]) -> None:
-        self.width, self.candidates = width, candidates
+    def __init__(
+        self, width: int, candidates: set[fx.Node], overlong: Counter[fx.Node]
+    ) -> None:
+        self.width, self.candidates, self.overlong = width, candidates, overlong
         self.nested: set[fx.Node] = set()
         self.expressions: dict[fx.Node, Expression] = {}
 
@@ -129,28 +135,42 @@ class _Planner:
         node = statement.node
         inner = [n for n in node.all_input_nodes if n in self.candidates]
         if node.op == "output" or bodies(node):
-            room = self.width - len("return ") - 4 * len(node.all_input_nodes[1:])
-            for each_node in inner:
-                if (length := len(self.expressions[each_node].text)) <= room or len(
-                    inner
-                ) == 1:
-                    self.nested.add(each_node)
-                    room -= length
-            return
-        if node.target is each:
-            return
-        inner = [n for n in inner if not self._ends_a_step(n, node)]
-        self.nested.update(inner)
-        room = (
-            self.width
-            - sum(len(_stand_in(t[0]).text) + 2 if t else 3 for t in statement.targets)
-            - 1
+            self._fill_list(node, inner)
+        elif node.target is not each:
+            self._nest(statement, [n for n in inner if not self._ends_a_step(n, node)])
+
+    def _fill_list(self, node: fx.Node, inner: list[fx.Node]) -> None:
+        """Several values on one line are all nested, or none is."""
+        texts = [
+            self.expressions[n].text if n in inner else _stand_in(n).text
+            for n in node.all_input_nodes
+        ]
+        fits = (
+            len(f"return {', '.join(texts)}") <= self.width and not self.overlong[node]
         )
-        if any(user.op == "output" for user in node.users):
-            room = min(room, self.width - len("return "))
+        if fits or len(texts) == 1:
+            self.nested.update(inner)
+        else:
+            self.nested.update(
+                n for n in inner if len(self.expressions[n].text) <= _SHORT
+            )
+
+    def _nest(self, statement: Statement, inner: list[fx.Node]) -> None:
+        node = statement.node
+        self.nested.update(inner)
+        names = [
+            _stand_in(target[0]).text if target else "_" for target in statement.targets
+        ]
+        returned = next((user for user in node.users if user.op == "output"), None)
+        alone = returned is not None and len(returned.all_input_nodes) == 1
+        room = self.width - len("return " if alone else f"{', '.join(names)} = ")
+        excess = self.overlong[returned if returned and alone else node]
         while True:
             expression = self.expressions[node] = render(node, self)
-            if not (worst := self._worst(expression, inner, room)):
+            worst = self._worst(expression, inner, room)
+            if not worst and excess:
+                worst, excess = self._worst(expression, inner, 0), excess - 1
+            if not worst:
                 return
             inner.remove(worst)
             self.nested.remove(worst)
@@ -170,18 +190,22 @@ class _Planner:
         return None
 
     def _ends_a_step(self, inner: fx.Node, outer: fx.Node) -> bool:
-        """Break after `relu(conv(x))` if more follows, and before a residual's sum."""
+        """Whether a person would start a new line between these two."""
         if outer.op != "call_module" or not self.expressions[inner].layers:
             return False
-        if is_norm(outer):
-            return False
-        continues = any(
-            op_name(user) in ACTIVATIONS or is_norm(user) for user in outer.users
-        )
-        return continues and inner.target is not operator.getitem
+        paths = inner.meta.get("path", ()), outer.meta["path"]
+        listed = all(path and path[-1].isdigit() for path in paths)
+        if listed and (paths[0][:-1] == paths[1][:-1] or len(outer.args) > 1):
+            return True
+        # The statements for a named operand would come between the call and its use.
+        named = [n for n in outer.all_input_nodes if "name" in n.meta]
+        if any(n.op != "placeholder" for n in named) or len(outer.args) > 2:
+            return True
+        # After `relu(conv(x))`, if another such step follows.
+        more = any(op_name(u) in ACTIVATIONS or is_norm(u) for u in outer.users)
+        return more and not is_norm(outer) and inner.target is not operator.getitem
 
 
 def _stand_in(node: fx.Node) -> Expression:
-    known = info(node)
-    name = getattr(known.value, "name", None) or "length" if known.host else "x"
-    return Expression(node.meta.get("name") or name)
+    is_tensor = info(node).is_tensor
+    return Expression((suggestion(node) if is_tensor else hints.describe(node)) or "x")

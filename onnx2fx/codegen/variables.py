@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,11 +10,11 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.nodes import info
 from onnx2fx.structure import hints
 from onnx2fx.structure.identifiers import identifier, unique
 
-_STREAMS = ("x", "h", "y", "z")
+_STREAMS = ("x", "h", "y")
 
 
 @dataclass
@@ -43,26 +44,29 @@ class Variables:
         other = {n for n, held in self.held.items() if _sort(held) != _sort(known)}
         return unique(wanted, self.reserved, self.live, other)
 
-    def choose(self, node: fx.Node, dying: list[str], lasting: bool) -> str:
-        """A name for `node`, whose statement is the last to read the `dying` ones."""
+    def choose(self, node: fx.Node, lasting: bool, siblings: list[fx.Node]) -> str:
+        """A name for `node`, which is assigned together with its `siblings`."""
         known = info(node)
         if (name := self.wanted.get(node)) and name not in self.live:
             return name
-        if hint := node.meta.get("name"):
-            return self.fresh(identifier(hint), known)
         if not known.is_tensor:
-            return self.fresh(hints.describe(node), known)
-        dying = [name for name in dying if _sort(self.held[name]) == _sort(known)]
-        noun = hints.noun(node)
-        if noun is None and not lasting:
-            if any(name in _STREAMS for name in dying) or not dying:
-                free = (name for name in _STREAMS if self.fresh(name, known) == name)
-                return next(free, None) or self.fresh(hints.describe(node), known)
-            return dying[0] if _keeps_meaning(node) else self.choose(node, [], False)
-        kept = [name for name in dying if name not in _STREAMS]
-        if kept and noun is None and _keeps_meaning(node):
-            return kept[0]
-        return self.fresh(noun or hints.describe(node), known)
+            hint = node.meta.get("name")
+            return self.fresh(identifier(hint) if hint else hints.describe(node), known)
+        role = suggestion(node)
+        if sum(suggestion(other) == role for other in siblings) > 1:
+            return self._numbered(role or "x", known)
+        if role:
+            was_tensor = role in self.held and self.held[role].is_tensor
+            free = was_tensor and role not in self.live
+            return role if free else self.fresh(role, known)
+        free_streams = (name for name in _STREAMS if self.fresh(name, known) == name)
+        if name := hints.describe(node) if lasting else next(free_streams, ""):
+            return self.fresh(name, known)
+        return self._numbered("x", known)
+
+    def _numbered(self, stem: str, known: Info) -> str:
+        names = (f"{stem}{number}" for number in itertools.count(1))
+        return next(name for name in names if self.fresh(name, known) == name)
 
     def tensors(self, dtype: torch.dtype | None = None) -> Iterator[str]:
         """The variables that hold a tensor now, the handiest first."""
@@ -74,14 +78,25 @@ class Variables:
         return iter(sorted(found, key=lambda name: name != "x"))
 
 
-def _keeps_meaning(node: fx.Node) -> bool:
-    """Whether the result is still what its operand's name says, such as `q`."""
-    return node.op != "call_module" and op_name(node) not in (
-        "scaled_dot_product_attention",
-        "matmul",
-        "linear",
-        "cat",
-    )
+def suggestion(node: fx.Node) -> str | None:
+    """A name by what the tensor is, or by what it is about to become."""
+    if hint := node.meta.get("name"):
+        return identifier(hint)
+    return hints.noun(node) or node.meta.get("destiny")
+
+
+def foresee(graph: fx.Graph) -> None:
+    """Call the steps towards `q` `q` too, back to the layer that they start from."""
+    for node in reversed(graph.nodes):
+        ends = {
+            None
+            if user.op == "call_module"
+            else user.meta.get("name") or user.meta.get("destiny")
+            for user in node.users
+            if not info(user).host
+        }
+        if len(ends) == 1 and node.op != "placeholder":
+            node.meta["destiny"] = ends.pop()
 
 
 def _sort(known: Info) -> tuple[object, ...]:

@@ -79,7 +79,9 @@ def integer(value: Dim, target: Any, *args: Any) -> Any:
     """The host integer `value`, computed by this call unless it is at hand."""
     if isinstance(value, int):
         return value
-    if node := active().integer(value):
+    node = active().integer(value)
+    # Arithmetic is kept beside a read, since it may need no tensor from elsewhere.
+    if node and (target == "size" or node.target != "size"):
         return Scalar(node)
     result = _add(target, args, Info(torch.int64, (), host=True, value=value))
     active().integers[value] = result.node

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
+from torch import fx
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Ints, as_host, fixed, items_of
+from onnx2fx.graph.nodes import op_name, stored
 from onnx2fx.graph.scalars import Scalar, minimum, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
-from onnx2fx.runtime.slicing import strided_slice
+from onnx2fx.runtime.slicing import from_start, strided_slice
 
 # Exporters write "to the end" as INT32_MAX, INT64_MAX or thereabouts.
 _ENDLESS = 2**31 - 1
@@ -121,11 +122,14 @@ def _as_slice(picks: tuple[int, ...], size: dims.Dim | None) -> slice | None:
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     assert table.stored
     # An embedding refuses negative indices, and one exported from torch never had any.
-    if not table.stored.name.endswith("weight") and _may_be_negative(indices):
-        wrapped = indices + table.size(0)
-        indices = call(torch.where, indices < 0, wrapped, indices)
+    if not table.stored.name.endswith("weight") and _may_be_negative(indices.node):
+        indices = call(from_start, indices, table.size(0)).like(indices)
     return call(F.embedding, indices, table)
 
 
-def _may_be_negative(indices: Tensor) -> bool:
-    return indices.stored is None or bool((indices.stored.read() < 0).any())
+def _may_be_negative(indices: fx.Node) -> bool:
+    while op_name(indices) in ("getitem", "unsqueeze", "expand", "reshape"):
+        indices = indices.all_input_nodes[0]
+    if data := stored(indices):
+        return bool((data.read() < 0).any())
+    return not (op_name(indices) == "arange" and len(indices.args) == 1)

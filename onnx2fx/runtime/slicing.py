@@ -19,3 +19,8 @@ def strided_slice(
             start, end, step = min(-1 - start, size - 1), -1 - end, -step
         x = x[(slice(None),) * axis + (slice(start, end, min(step, size + 1)),)]
     return x
+
+
+def from_start(indices: Tensor, size: int) -> Tensor:
+    """Negative indices count from the end, which an embedding doesn't allow."""
+    return indices.where(indices >= 0, indices + size)

@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import all_nodes, bodies, info, placeholders
+from onnx2fx.graph.nodes import all_nodes, bodies, info, placeholders, results
 from onnx2fx.graph.program import Program
-from onnx2fx.structure import loops, naming, paths, signature
+from onnx2fx.structure import arguments, hints, loops, naming, paths, signature
 from onnx2fx.structure.calls import call_tree
 from onnx2fx.structure.classes import make_classes
 from onnx2fx.structure.flow import Flow, members
@@ -30,6 +30,8 @@ def design(program: Program, flat: bool) -> Layout:
     scopes = find_scopes(graph)
     settle_ties(graph, scopes)
     known = make_layers(graph, scopes)
+    for node, port in zip(results(graph), program.model.graph.outputs, strict=True):
+        hints.suggest(node, port.name)
     flow = Flow(graph)
     if flat:
         scopes.of = dict.fromkeys(flow.steps, ())
@@ -52,7 +54,9 @@ def design(program: Program, flat: bool) -> Layout:
             loops.roll(module, is_root=not path)
     kinds = make_classes(tree)
     naming.name_classes(kinds, scopes.class_names)
-    naming.name_arguments(kinds, owners.paths, root)
+    arguments.name_shared_values(root)
+    for kind in kinds[:-1]:
+        arguments.name_arguments(kind, owners.paths)
     classes = [kind.definition for kind in kinds]
     return Layout(program, classes, owners.members, _float_dtype(graph, owners))
 

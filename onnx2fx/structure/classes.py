@@ -10,8 +10,10 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_nodes, info, placeholders
+from onnx2fx.graph.nodes import all_nodes, info, op_name, placeholders
 from onnx2fx.structure import signature
+from onnx2fx.structure.identifiers import unique
+from onnx2fx.structure.kinds import ATTENTION
 from onnx2fx.structure.layout import ClassDef, New, Path, Repeat, Size
 from onnx2fx.structure.parameters import Hole, choose_parameters
 from onnx2fx.structure.tree import Tree
@@ -72,7 +74,7 @@ class _Module:
 
 def _filled(value: Any, fill: Fill, name: str = "size") -> Any:
     if isinstance(value, Repeat):
-        return Repeat(_filled(value.item, fill), fill(value.count, "depth"))
+        return Repeat(_filled(value.item, fill), fill(value.count, "repeats"))
     if isinstance(value, New):
         args = tuple(_filled(arg, fill) for arg in value.args)
         kwargs = tuple((key, _filled(arg, fill, key)) for key, arg in value.kwargs)
@@ -99,12 +101,12 @@ def _make_class(modules: list[_Module]) -> Kind:
         if len({len(g.nodes) for g in graphs}) == 1
         else [m.graph for m in modules]
     )
-    reads: dict[tuple[fx.Node, int], fx.Node] = {}
+    sizes = _Sizes(first.graph, {*taken, *(p.name for p in parameters)})
     for node in list(first.graph.nodes):
-        node.args = signature.map_sizes(
-            node, lambda _: _in_forward(next(remaining), reads)
-        )
-    definition = ClassDef("", first.graph, list(members), list(items), list(parameters))
+        node.args = signature.map_sizes(node, lambda _: sizes.fill(next(remaining)))
+    definition = ClassDef(
+        "", first.graph, [*sizes.kept, *members], list(items), list(parameters)
+    )
     anchors = [module.tree.anchors() for module in modules]
     definition.anchors = {
         dtype: path
@@ -131,19 +133,37 @@ def _argument_sizes(modules: list[_Module]) -> dict[Any, tuple[fx.Node, int]]:
     return found
 
 
-def _in_forward(filling: Any, reads: dict[tuple[fx.Node, int], fx.Node]) -> Any:
-    if isinstance(filling, Size):
-        filling.parameter.kept = True
-    if not isinstance(filling, tuple):
-        return filling
-    tensor, axis = filling
-    if (tensor, axis) not in reads:
-        with tensor.graph.inserting_after(placeholders(tensor.graph)[-1]):
-            read = reads[tensor, axis] = tensor.graph.call_method(
-                "size", (tensor, axis)
-            )
-        read.meta["info"] = Info(torch.int64, (), host=True, value=dims.fresh())
-    return reads[tensor, axis]
+class _Sizes:
+    """Gives `forward` the sizes that differ among instances."""
+
+    def __init__(self, graph: fx.Graph, taken: set[str]) -> None:
+        self.graph, self.taken = graph, taken
+        self.nodes: dict[object, fx.Node] = {}
+        self.kept: list[tuple[Path, Size]] = []
+
+    def fill(self, filling: int | Size | tuple[fx.Node, int]) -> int | fx.Node:
+        if isinstance(filling, int):
+            return filling
+        if filling not in self.nodes:
+            with self.graph.inserting_after(placeholders(self.graph)[-1]):
+                if isinstance(filling, Size):
+                    node = self.graph.create_node("get_attr", "size")
+                    node.meta["path"] = (self._keep(filling),)
+                else:
+                    node = self.graph.call_method("size", filling)
+            node.meta["info"] = Info(torch.int64, (), host=True, value=dims.fresh())
+            self.nodes[filling] = node
+        return self.nodes[filling]
+
+    def _keep(self, size: Size) -> str:
+        name = size.parameter.name
+        if size != Size(size.parameter):
+            attends = any(op_name(node) == ATTENTION for node in self.graph.nodes)
+            is_heads = attends and size.times == 1 and size.over >= 8
+            name = unique("heads" if is_heads else "size", self.taken)
+            self.taken.add(name)
+        self.kept.append(((name,), size))
+        return name
 
 
 def _merge_values(graphs: list[fx.Graph]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.dims import Shape, Sym
 from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.nodes import info, layer, op_name
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.identifiers import identifier, singular, snake_case
 from onnx2fx.structure.kinds import ATTENTION, VIEWS
@@ -19,10 +19,11 @@ Namer = Callable[[Any, fx.Node], str]
 
 _AXES = {
     2: ("batch", "length"),
-    3: ("batch", "length", "width"),
+    3: ("batch", "length", "features"),
     4: ("batch", "channels", "height", "width"),
     5: ("batch", "channels", "depth", "height", "width"),
 }
+_MIN_SHARERS = 5
 _NOUNS = {
     "arange": "positions",
     "cos": "cos",
@@ -48,27 +49,36 @@ def noun(node: fx.Node) -> str | None:
             break
         origin = inner
     found = _NOUNS.get(op_name(origin))
+    if origin.meta.get("noun") in _NOUNS.values():
+        found = origin.meta["noun"]
     if dtype == torch.bool:
         return "mask"
     return found or ("indices" if dtype in (torch.int64, torch.int32) else None)
 
 
+def suggest(node: fx.Node, name: str) -> None:
+    """Use an output's name for its variable, if it needs one and the name is a word."""
+    if re.fullmatch(r"[A-Za-z][a-z_]{2,29}", name) and not name.startswith("out"):
+        node.meta["noun"] = identifier(name.lower())
+
+
 def describe(node: fx.Node) -> str:
-    """A name that says what sort of value this is, or where it comes from."""
+    """What sort of value this is, or where it comes from; empty if that is unclear."""
     known = info(node)
     if known.host:
-        return _host_name(node)
+        return str(node.meta.get("noun") or _host_name(node))
     if "sequence" in known.containers:
         return "tensors"
     if known.parts is not None:
         return "state"
-    origin = node
-    while op_name(origin) == "getitem" and isinstance(origin.args[0], fx.Node):
-        origin = origin.args[0]
-    if origin is not node and op_name(origin) in ("split", "chunk", "unbind"):
-        return "part"
-    path = origin.meta.get("last") or origin.meta.get("path", ())
-    return after_module(path) or "features"
+    path = node.meta.get("last") or node.meta.get("path", ())
+    is_block = node.op != "get_attr" and not layer(node)
+    return (is_block and after_module(path)) or ""
+
+
+def is_shared(node: fx.Node) -> bool:
+    """Whether many layers take this same value, as they do a time embedding."""
+    return sum(not info(user).host for user in node.users) >= _MIN_SHARERS
 
 
 def after_module(path: Path) -> str | None:
@@ -117,15 +127,29 @@ def _host_name(node: fx.Node) -> str:
     if isinstance(known.value, Sym) and (name := _declared_name(known.value)):
         return name
     if op_name(node) == "size" and isinstance(tensor := node.args[0], fx.Node):
-        names, axis = _AXES.get(info(tensor).rank or 0), node.args[1]
+        names, axis = _axis_names(info(tensor).shape or ()), node.args[1]
         return names[axis] if names and isinstance(axis, int) else "size"
     if node.op == "placeholder":
         return str(node.meta.get("name", "size"))
     reads = [
-        n for n in node.all_input_nodes if op_name(n) == "size" or n.op == "placeholder"
+        n
+        for n in node.all_input_nodes
+        if op_name(n) == "size" or n.op == "placeholder" or "noun" in n.meta
     ]
-    names = {_host_name(n) for n in reads if info(n).host}
+    names = {describe(n) for n in reads if info(n).host}
     return names.pop() if len(names) == 1 else "size"
+
+
+def _axis_names(shape: Shape) -> tuple[str, ...]:
+    """The channels are the axis whose size is fixed."""
+    dynamic = [isinstance(dim, Sym) for dim in shape[1:]]
+    if dynamic == [True, True, False]:
+        return "batch", "height", "width", "channels"
+    if dynamic == [False, True]:
+        return "batch", "channels", "length"
+    if dynamic == [False, True, False]:
+        return "batch", "heads", "length", "features"
+    return _AXES.get(len(shape), ())
 
 
 def _declared_name(dim: Sym) -> str | None:

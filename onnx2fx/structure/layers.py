@@ -29,6 +29,7 @@ _STATELESS: dict[str, type[nn.Module]] = {
     "softmax": nn.Softmax,
     "hardswish": nn.Hardswish,
     "hardsigmoid": nn.Hardsigmoid,
+    "flatten": nn.Flatten,
     "interpolate": nn.Upsample,
     "pixel_shuffle": nn.PixelShuffle,
     "max_pool2d": nn.MaxPool2d,
@@ -39,6 +40,7 @@ _POSITIONAL = {
     "leaky_relu": ("negative_slope",),
     "elu": ("alpha",),
     "softmax": ("dim",),
+    "flatten": ("start_dim", "end_dim"),
     "interpolate": ("size",),
     "pixel_shuffle": ("upscale_factor",),
     "max_pool2d": ("kernel_size", "stride", "padding"),
@@ -67,6 +69,8 @@ def as_stateless_layer(node: fx.Node) -> Layer | None:
     names = _POSITIONAL.get(name, ())
     if name not in _STATELESS or node.all_input_nodes != list(node.args[:1]):
         return None
+    if name == "flatten" and len(node.args) == 1:
+        return None  # the function starts at axis 0, the layer at 1
     if len(node.args) - 1 > len(names) or {"antialias", "dtype"} & node.kwargs.keys():
         return None
     return Layer(
@@ -241,6 +245,8 @@ def _layer_norm(
 ) -> Layer | None:
     if not weight:
         return None
+    if bias and weight.initializer and not bias.initializer and not bias.read().any():
+        bias = None  # the exporter's filler for a layer that has none
     shape = _sequence(shape)
     arguments = {"normalized_shape": shape if len(shape) > 1 else shape[0], **settings}
     arguments["bias"] = bool(bias)

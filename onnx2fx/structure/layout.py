@@ -40,7 +40,6 @@ class Parameter:
     name: str
     annotation: str = "int"
     default: int | None = None
-    kept: bool = False  # `forward` needs it, so it is stored on the module
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class ClassDef:
     name: str
     # `call_module` and `get_attr` nodes have their path from here in `meta["path"]`.
     graph: fx.Graph
-    members: list[tuple[Path, New]]
+    members: list[tuple[Path, New | Size]]
     items: list[New | Repeat] = field(default_factory=list)  # if it is a ModuleList
     parameters: list[Parameter] = field(default_factory=list)
     # Tensors to take a device or dtype from, when no variable has one.
@@ -85,10 +84,11 @@ class Layout:
         return state
 
 
-def each(carried: Any, *arguments: Any) -> Any:
+def each(carried: Any, *arguments: Any, instead: Any = ()) -> Any:
     """Marks a `for` over submodules, which replaces argument number `carried`.
 
     `meta["path"]` is the container, with `meta["range"]` its slice; or else the one
-    module, with `meta["times"]` the number of calls.
+    module, with `meta["times"]` the number of calls. With `meta["every"]` as
+    `(period, remainder)`, the items at those indices take the arguments `instead`.
     """
     raise NotImplementedError("this node is only ever printed")

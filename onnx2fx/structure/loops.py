@@ -1,5 +1,6 @@
 """Chains of calls become one call of a Sequential, or a `for` loop."""
 
+from collections import Counter
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,9 @@ def roll(tree: Tree, is_root: bool) -> None:
     graph = tree.calls[0].graph
     if not is_root and _become_sequential(tree):
         return
-    for chain in _chains(graph):
+    for chain in _chains(graph, alike=False):
+        _roll_alternating(chain, tree)
+    for chain in _chains(graph, alike=True):
         _roll_chain(chain, tree)
 
 
@@ -52,12 +55,16 @@ def _become_sequential(tree: Tree) -> bool:
     return True
 
 
-def _chains(graph: fx.Graph) -> list[list[fx.Node]]:
-    """Runs of calls into one container, where each result goes only to the next."""
+def _chains(graph: fx.Graph, alike: bool) -> list[list[fx.Node]]:
+    """Runs of calls into one container, where each result goes only to the next.
+
+    If `alike`, their other arguments are the same.
+    """
     chains: dict[fx.Node, list[fx.Node]] = {}  # by their last call
     for node in graph.find_nodes(op="call_module"):
         before = next(
-            (n for n in node.all_input_nodes if _continues(n, node, chains)), None
+            (n for n in node.all_input_nodes if _continues(n, node, chains, alike)),
+            None,
         )
         chains[node] = chains.pop(before) if before else []
         chains[node].append(node)
@@ -65,7 +72,7 @@ def _chains(graph: fx.Graph) -> list[list[fx.Node]]:
 
 
 def _continues(
-    before: fx.Node, node: fx.Node, chains: dict[fx.Node, list[fx.Node]]
+    before: fx.Node, node: fx.Node, chains: dict[fx.Node, list[fx.Node]], alike: bool
 ) -> bool:
     if before not in chains or len(before.users) > 1 or info(before).parts is not None:
         return False
@@ -85,10 +92,32 @@ def _continues(
     carried = node.args.index(before)
     if len(chain) > 1 and before.args[carried] is not chain[-2]:
         return False
-    pairs = enumerate(zip(before.args, node.args, strict=True))
-    return info(node).parts is None and all(
-        a is b or i == carried for i, (a, b) in pairs
-    )
+    same = _others(before, carried) == _others(node, carried)
+    return info(node).parts is None and (same or not alike)
+
+
+def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
+    return call.args[:carried] + call.args[carried + 1 :]
+
+
+def _roll_alternating(chain: list[fx.Node], tree: Tree) -> None:
+    """Every n-th layer takes other arguments, as with global and local attention."""
+    path, carried = chain[0].meta["path"][:-1], chain[1].args.index(chain[0])
+    names = [str(index) for index in range(len(chain))]
+    others = [_others(call, carried) for call in chain]
+    if [call.meta["path"][-1] for call in chain] != names or len(set(others)) != 2:
+        return
+    usual, rare = (each_one for each_one, _ in Counter(others).most_common())
+    first, *later = (index for index, args in enumerate(others) if args == rare)
+    if len(later) < 2 or len(tree.at(path).children) != len(chain):
+        return
+    period = later[0] - first
+    if [first, *later] == list(range(first % period, len(chain), period)):
+        start = chain[0].args[carried]
+        args, instead = ((*a[:carried], start, *a[carried:]) for a in (usual, rare))
+        meta = {"path": path, "range": (0, 0), "every": (period, first)}
+        loop = _replace(chain, "call_function", each, (carried, *args), **meta)
+        loop.kwargs = {"instead": instead}
 
 
 def _roll_chain(chain: list[fx.Node], tree: Tree) -> None:
@@ -123,7 +152,7 @@ def _replace_with_loop(chain: list[fx.Node], **meta: object) -> None:
 
 def _replace(
     chain: list[fx.Node], op: str, target: Any, args: tuple[Any, ...], **meta: object
-) -> None:
+) -> fx.Node:
     last, graph = chain[-1], chain[-1].graph
     with graph.inserting_before(last):
         node = graph.create_node(op, target, args, name="v")
@@ -137,3 +166,4 @@ def _replace(
     last.replace_all_uses_with(node)
     for call in reversed(chain):
         graph.erase_node(call)
+    return node

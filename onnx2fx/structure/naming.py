@@ -1,18 +1,15 @@
-"""Names the classes and their arguments."""
+"""Names the classes."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from torch import fx
-
 from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import info, op_name, placeholders, stored
-from onnx2fx.structure import hints
+from onnx2fx.graph.nodes import op_name, placeholders
 from onnx2fx.structure.classes import Kind
 from onnx2fx.structure.identifiers import camel_case, identifier, singular
 from onnx2fx.structure.kinds import ACTIVATIONS, ATTENTION
-from onnx2fx.structure.layout import Member, Path
+from onnx2fx.structure.layout import Path
 from onnx2fx.structure.outline import Block
 from onnx2fx.structure.paths import common_prefix
 
@@ -20,15 +17,21 @@ from onnx2fx.structure.paths import common_prefix
 _VAGUE = re.compile(r".{0,2}|model|module|net|block|conv|fn|item|self|Wrapper")
 
 
+_GENERIC = ("Layer", "Block")
+
+
 def name_classes(kinds: list[Kind], recorded: Mapping[Path, str]) -> None:
     *inner, root = kinds
     root.definition.name = "Model"
-    rivals: defaultdict[str, list[Kind]] = defaultdict(list)
     for kind in inner:
-        rivals[_class_name(kind, recorded)].append(kind)
-    for name, group in rivals.items():
-        for kind, qualified in zip(group, _tell_apart(name, group), strict=True):
-            kind.definition.name = qualified
+        kind.definition.name = _class_name(kind, recorded)
+    for tell_apart in (_by_place, _by_features):
+        rivals: defaultdict[str, list[Kind]] = defaultdict(list)
+        for kind in inner:
+            rivals[kind.definition.name].append(kind)
+        for name, group in rivals.items():
+            for kind, better in zip(group, tell_apart(name, group), strict=True):
+                kind.definition.name = better
 
 
 def _class_name(kind: Kind, recorded: Mapping[Path, str]) -> str:
@@ -48,9 +51,11 @@ def _from_path(path: Path) -> str:
     if words[-1:] == ["self"] and len(words) > 1:
         return f"Self{camel_case(words[-2])}"
     word = re.sub(r"_?\d+$", "", words[-1]) if words else ""
-    word = singular(word) if path[-1].isdigit() else word
-    if _VAGUE.fullmatch(word):
+    if _VAGUE.fullmatch(singular(word)):
         return ""
+    if path[-1].isdigit():
+        listed = singular(word) != word or word.endswith(("layer", "block", "stage"))
+        word = singular(word) if listed else f"{word}_block"
     return word.upper() if word in ("mlp", "ffn", "fpn", "dfl") else camel_case(word)
 
 
@@ -68,6 +73,8 @@ def _from_contents(kind: Kind) -> str:
     if attentions:
         is_layer = attentions <= 2 and sum("Norm" in name for name in layers) >= 2
         return "TransformerLayer" if is_layer else "AttentionBlock"
+    if len(block.inputs) > 1 and any(u.op == "output" for u in block.outputs[0].users):
+        return "Head"
     if _is_residual(block):
         return "ResidualBlock"
     if any("pool" in name for name in own):
@@ -80,25 +87,38 @@ def _from_contents(kind: Kind) -> str:
 
 
 def _is_residual(block: Block) -> bool:
-    sums = [
-        n
-        for n in block.graph.nodes
-        if op_name(n) == "add" and len(n.all_input_nodes) == 2
+    """Whether the input is added to something, as it is or through one layer."""
+    inputs = placeholders(block.graph)[:1]
+    near = [
+        *inputs,
+        *(user for x in inputs for user in x.users if user.op == "call_module"),
     ]
-    return any(len(node.users) > 1 for node in placeholders(block.graph)) and bool(sums)
+    sums = [u for node in near for u in node.users if op_name(u) == "add"]
+    return any(len(u.all_input_nodes) == 2 for u in sums) and len(inputs[0].users) > 1
 
 
-def _tell_apart(name: str, group: list[Kind]) -> list[str]:
-    """By the module that holds each, or else by a member that only some have."""
-    if len(group) == 1:
-        return [name]
+def _by_place(name: str, group: list[Kind]) -> list[str]:
+    """Tell classes of one name apart by what holds them, or by what they hold."""
     parents = [_parent_name(kind) for kind in group]
-    if len(set(parents)) == len(group):
-        return [name if p in name else p + name for p in parents]
+    if len(set(parents)) == 1 or (name not in _GENERIC and not all(parents)):
+        return [name] * len(group)
+    return [
+        _from_contents(kind)
+        if not parent
+        else name
+        if parent in name
+        else parent + name
+        for kind, parent in zip(group, parents, strict=True)
+    ]
+
+
+def _by_features(name: str, group: list[Kind]) -> list[str]:
+    """Name each for something that the plainest of them lacks."""
     features = [_features(kind) for kind in group]
+    plainest = min(features, key=len)
     names = []
     for own in features:
-        extra = [f for f in own if any(f not in other for other in features)]
+        extra = [feature for feature in own if feature not in plainest]
         rarest = min(
             extra, key=lambda f: sum(f in other for other in features), default=""
         )
@@ -120,67 +140,3 @@ def _features(kind: Kind) -> list[str]:
     members = [path[0] for path, _ in kind.definition.members if not path[0].isdigit()]
     calls = (op_name(node) for node in kind.definition.graph.nodes)
     return [*members, *(name for name in calls if name in ACTIVATIONS)]
-
-
-def name_arguments(
-    kinds: list[Kind], paths: Mapping[Member, Path], root: Block
-) -> None:
-    # Of the modules that return a value, the outermost names it best.
-    blocks = sorted(root.walk(), key=lambda block: -len(block.path))[:-1]
-    makers = {node: block.path for block in blocks for node in block.outputs}
-    for kind in kinds[:-1]:
-        _name_arguments(kind, paths, makers)
-
-
-def _name_arguments(
-    kind: Kind, paths: Mapping[Member, Path], makers: Mapping[fx.Node, Path]
-) -> None:
-    blocks = [block for tree in kind.instances for block in tree.calls]
-    has_stream = False
-    for index, node in enumerate(placeholders(kind.definition.graph)):
-        outer = [block.inputs[index] for block in blocks]
-        dtype = info(node).dtype
-        is_stream = (
-            not has_stream
-            and info(node).is_tensor
-            and bool(dtype and dtype.is_floating_point)
-        )
-        names = {_argument_name(each, paths, makers, is_stream) for each in outer}
-        name = names.pop() if len(names) == 1 else None
-        if name is None:
-            name = (
-                hints.describe(outer[0])
-                if info(node).host
-                else "x"
-                if is_stream
-                else _by_use(node)
-            )
-        has_stream = has_stream or name == "x"
-        node.meta["name"] = name
-
-
-def _argument_name(
-    outer: fx.Node,
-    paths: Mapping[Member, Path],
-    makers: Mapping[fx.Node, Path],
-    is_stream: bool,
-) -> str | None:
-    if data := stored(outer):
-        return hints.after_module(paths[data])
-    if info(outer).host:
-        return hints.describe(outer)
-    if name := outer.meta.get("name") or hints.noun(outer):
-        return str(name)
-    if is_stream or len(outer.users) < 3:
-        return None
-    # Something that many layers share, such as a time embedding.
-    while outer not in makers and len(outer.all_input_nodes) == 1:
-        outer = outer.all_input_nodes[0]
-    return hints.after_module(makers.get(outer, ())) if outer in makers else None
-
-
-def _by_use(node: fx.Node) -> str:
-    uses = {op_name(user) for user in node.users}
-    if uses == {"add"}:
-        return "residual"
-    return hints.noun(node) or ("skip" if uses == {"cat"} else "y")

@@ -47,6 +47,7 @@ class Outliner:
         self.graph, self.flow, self.paths = graph, flow, paths
         live = depth_first([graph.output_node()], lambda node: node.all_input_nodes)
         self.live = set(live)
+        self.inputs = {node: index for index, node in enumerate(placeholders(graph))}
         self.sizes: dict[Call, list[fx.Node]] = {}
         for node in live:
             if node in flow.sizes:
@@ -89,11 +90,19 @@ class Outliner:
                 if operand not in inside and not (
                     data and is_below(self.paths[data], call.path)
                 ):
-                    found.setdefault(data or operand, operand)
-        # The main stream first, then masks and tables, then sizes.
-        return sorted(
-            found.values(), key=lambda n: (info(n).host, n not in self.flow.learned)
-        )
+                    found.setdefault(_identity(operand), operand)
+        return sorted(found.values(), key=self._place)
+
+    def _place(self, node: fx.Node) -> tuple[int, ...]:
+        """The main stream comes first, then what layers share, then sizes."""
+        learned = node in self.flow.learned
+        shared = learned and hints.is_shared(node)
+        return info(node).host, not learned, shared, self.inputs.get(node, -1)
+
+
+def _identity(node: fx.Node) -> object:
+    """Each use of a stored tensor has its own node, but it is passed once."""
+    return stored(node) or node
 
 
 class _Writer:
@@ -103,14 +112,12 @@ class _Writer:
         self.block, self.paths = block, paths
         self.copies: dict[object, fx.Node] = {}
         for outer in block.inputs:
-            node = self.copies[stored(outer) or outer] = block.graph.placeholder(
-                "value"
-            )
+            node = self.copies[_identity(outer)] = block.graph.placeholder("value")
             node.target = node.name
             node.meta = {"info": info(outer)} if block.path else dict(outer.meta)
 
     def local(self, outer: fx.Node) -> fx.Node:
-        key = stored(outer) or outer
+        key = _identity(outer)
         if key not in self.copies:
             self.copies[key] = self._copy(outer, self.block.graph, self.local)
         return self.copies[key]
@@ -126,15 +133,16 @@ class _Writer:
             node = call
             if len(child.outputs) > 1:
                 node = graph.call_function(operator.getitem, (call, index))
-            node.meta["info"] = info(outer)
-            if noun := outer.meta.get("name") or hints.noun(outer):
+            node.meta.update(info=info(outer), outer=outer)
+            noun = hints.describe(outer) if info(outer).host else hints.noun(outer)
+            if noun := outer.meta.get("name") or noun:
                 node.meta["noun"] = noun
-            self.copies[outer] = node
+            self.copies[_identity(outer)] = node
 
     def _copy(self, outer: fx.Node, graph: fx.Graph, operand: Operand) -> fx.Node:
         args, kwargs = fx.map_arg((outer.args, outer.kwargs), operand)
         node = graph.create_node(outer.op, outer.target, name="v")
-        node.args, node.kwargs, node.meta = args, kwargs, dict(outer.meta)
+        node.args, node.kwargs, node.meta = args, kwargs, {**outer.meta, "outer": outer}
         if member := stored(outer) or layer(outer):
             node.meta["path"] = self.paths[member][len(self.block.path) :]
         if bodies(outer):

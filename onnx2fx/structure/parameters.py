@@ -18,7 +18,7 @@ _SETTINGS = {
     "padding": 0,
     "output_padding": 0,
     "dilation": 1,
-    "depth": None,
+    "repeats": None,
     "num_groups": None,
     "num_embeddings": None,
 }

@@ -16,6 +16,7 @@ from onnx2fx.reader.stored import Stored
 from onnx2fx.structure import paths
 from onnx2fx.structure.flow import Flow, members
 from onnx2fx.structure.identifiers import identifier, snake_case, unique
+from onnx2fx.structure.layers import as_stateless_layer
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import Scope, common_prefix, innermost, is_below
 
@@ -170,6 +171,14 @@ def _from_weights(steps: list[fx.Node]) -> dict[fx.Node, Scope]:
         for path in filter(None, map(paths.original_path, learned)):
             if len(path) > 1 and path[-1] in ("weight", "bias"):
                 found[node] = tuple(path[:end] for end in range(1, len(path)))
+    # A list of blocks has no `forward`; a list of layers may be a Sequential.
+    lists = {
+        level[:-1] for s in found.values() for level in s[:-1] if level[-1].isdigit()
+    }
+    lists = {path for path in lists if path and not path[-1].isdigit()}
+    found = {
+        n: tuple(level for level in s if level not in lists) for n, s in found.items()
+    }
     return found if 2 * len(found) > weighted else {}
 
 
@@ -232,12 +241,25 @@ def _inherit(scopes: dict[fx.Node, Scope], flow: Flow) -> None:
         later = [following.get(user, ()) for user in flow.users(node)]
         following[node] = scopes.get(node) or (common_prefix(later) if later else ())
     recorded = set(scopes)
+    lists = {
+        level[:-1]
+        for scope in scopes.values()
+        for level in scope
+        if level[-1].isdigit()
+    }
     entered: defaultdict[fx.Node, set[Path]] = defaultdict(set)
     for node in flow.steps:
         if node not in recorded:
-            scopes[node] = _between(
-                node, scopes, following[node], flow, recorded, entered
-            )
+            scope = _between(node, scopes, following[node], flow, recorded, entered)
+            # Only a layer can end a Sequential.
+            while (
+                scope
+                and scope[-1] in lists
+                and scope[-1] not in following[node]
+                and not as_stateless_layer(node)
+            ):
+                scope = scope[:-1]
+            scopes[node] = scope
         for operand in node.all_input_nodes:
             entered[operand].update(scopes[node])
 

@@ -64,7 +64,7 @@ def of_node(
         node.target if node.op in ("call_function", "call_method") else None,
         encode(args),
         encode(sorted(node.kwargs.items())),
-        (meta.get("path"), meta.get("range"), meta.get("times")),
+        tuple(map(meta.get, ("path", "range", "times", "every"))),
         (known.dtype, known.host, known.containers, len(known.parts or ())),
         known.rank if shows_rank else None,
         tuple(map(of_graph, bodies(node))),

@@ -27,8 +27,7 @@ def localise(root: Call, flow: Flow, output: fx.Node) -> dict[fx.Node, Call]:
     }
     reader = _Reader(root, flow, homes, output)
     reader.offer(output.graph.find_nodes(op="placeholder"), reader.arguments)
-    for user, size in reader.visit():
-        user.replace_input_with(size, reader.fetch(size))
+    reader.visit()
     return homes
 
 
@@ -40,15 +39,16 @@ class _Reader:
         self.arguments: dict[Dim | None, tuple[fx.Node, int]] = {}
         self.locals: dict[Dim | None, tuple[fx.Node, int]] = {}
         self.made: dict[object, fx.Node] = {}
+        self.passed: set[object] = set()
+        self.inside = set(call.steps)
+        self.unserved: list[Use] = []
 
     def visit(self) -> list[Use]:
         """Serve the uses inside the call; return those that only a caller can."""
-        inside = set(self.call.steps)
         operands = [n for step in self.call.steps for n in step.all_input_nodes]
-        outer = [n for n in operands if n not in inside]
+        outer = [n for n in operands if n not in self.inside]
         outer.sort(key=lambda node: node not in self.flow.learned)
         self.offer(outer, self.arguments)
-        unserved = []
         for item in self.call.items:
             if isinstance(item, Call):
                 uses = _Reader(item, self.flow, self.homes, self.output).visit()
@@ -58,12 +58,20 @@ class _Reader:
                 uses = [(item, n) for n in item.all_input_nodes if n in self.flow.sizes]
                 made = [item]
             for user, size in uses:
-                if local := self._find(size):
-                    user.replace_input_with(size, local)
-                else:
-                    unserved.append((user, size))
+                self._serve(user, size)
             self.offer(made, self.locals)
-        return unserved
+        return self.unserved
+
+    def _serve(self, user: fx.Node, size: fx.Node) -> None:
+        key = info(size).value or size
+        local = None if key in self.passed else self._find(size)
+        if local is None and self.inside.intersection(self.flow.needs[size]):
+            local = self.made[key] = self._fetch(size)
+        if local is None:
+            self.passed.add(key)
+            self.unserved.append((user, size))
+        else:
+            user.replace_input_with(size, local)
 
     def offer(
         self, nodes: Iterable[fx.Node], table: dict[Dim | None, tuple[fx.Node, int]]
@@ -73,16 +81,15 @@ class _Reader:
                 if isinstance(dim, Sym) and info(node).is_tensor:
                     table.setdefault(dim, (node, axis))
 
-    def fetch(self, size: fx.Node) -> fx.Node:
-        """Have the call that makes the tensor return its size."""
+    def _fetch(self, size: fx.Node) -> fx.Node:
+        """Have the nested call that makes the tensor return its size."""
+        copy = self._add(size, size.op, size.target, size.args)
         if op_name(size) == "size":
-            self.homes[size] = self.homes.get(size.all_input_nodes[0], self.call)
-            return size
-        key = ("fetched", size)
-        if key not in self.made:
-            operands = {n: self.fetch(n) for n in size.all_input_nodes}
-            self.made[key] = self._copy(size, operands)
-        return self.made[key]
+            self.homes[copy] = self.homes[size.all_input_nodes[0]]
+        else:
+            for operand in size.all_input_nodes:
+                self._serve(copy, operand)
+        return copy
 
     def _find(self, size: fx.Node) -> fx.Node | None:
         value = info(size).value
@@ -117,5 +124,6 @@ class _Reader:
             node = like.graph.create_node(op, target, args, name="v")
         node.meta["info"] = info(like)
         self.flow.sizes.add(node)
+        self.flow.needs[node] = self.flow.needs[like]
         self.homes[node] = self.call
         return node

@@ -23,8 +23,8 @@ def settle_ties(graph: fx.Graph, scopes: Scopes) -> None:
             uses[data.root][module].append(node)
     for root, by_module in uses.items():
         for module, nodes in by_module.items():
-            if module:
-                _join_repeated_calls(nodes)
+            for group in [nodes] if module else _by_other_weights(nodes):
+                _join_repeated_calls(group)
         if scopes.origin is Origin.TORCH and len(by_module) > 1 and _is_untrained(root):
             _separate(root, by_module)
 
@@ -36,6 +36,21 @@ def _join_repeated_calls(nodes: list[fx.Node]) -> None:
         data = node.meta["stored"]
         if data.copy_of and len(original_path(data) or ()) < 2:
             node.meta["stored"] = first
+
+
+def _by_other_weights(nodes: list[fx.Node]) -> list[list[fx.Node]]:
+    """With no names, a layer that is called again shows in a bias that is shared."""
+    groups: defaultdict[Stored, list[fx.Node]] = defaultdict(list)
+    for node in nodes:
+        others = [
+            stored(n)
+            for user in node.users
+            for n in user.all_input_nodes
+            if n is not node
+        ]
+        if other := next((data for data in others if data and data.learned), None):
+            groups[other].append(node)
+    return list(groups.values())
 
 
 def _is_untrained(data: Stored) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -74,7 +75,9 @@ class Tree:
     def anchors(self) -> dict[torch.dtype, Path]:
         """The nearest tensor of each dtype, among those that every instance has."""
         found: dict[torch.dtype, Path] = {}
-        for path, tree in sorted(self.walk(), key=lambda each: (len(each[0]), each[0])):
+        for path, tree in sorted(
+            self.walk(), key=lambda each: (len(".".join(each[0])), each[0])
+        ):
             if any(name.isdigit() and name != "0" for name in path) and found:
                 continue
             if isinstance(tree.member, Stored):
@@ -104,8 +107,14 @@ class _Writer:
             else New(nn.Identity)
             for name in map(str, range(max(tree.indices, default=-1) + 1))
         ]
-        runs = [(new, len(list(run))) for new, run in itertools.groupby(made)]
-        return [Repeat(new, count) if count > 1 else new for new, count in runs]
+        kinds = Counter(new.target for new in made)
+        items: list[New | Repeat] = []
+        for new, run in itertools.groupby(made):
+            count = len(list(run))
+            # A short run among its own kind is a coincidence, which other instances lack.
+            is_run = count > 3 or 1 < count == kinds[new.target]
+            items += [Repeat(new, count)] if is_run else [new] * count
+        return items
 
     def _names(self, tree: Tree, path: Path) -> list[str]:
         names = [name for name in tree.children if not name.isdigit()]
