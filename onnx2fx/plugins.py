@@ -12,6 +12,7 @@ from types import ModuleType
 from onnx2fx.errors import UsageError
 
 Spec = str | os.PathLike[str]
+_IMPORTED: dict[Path, bytes] = {}  # a file is imported again once it is edited
 
 
 def load_plugins(specs: Iterable[Spec]) -> None:
@@ -28,22 +29,11 @@ def load_plugins(specs: Iterable[Spec]) -> None:
             raise UsageError(f"can't load plugin {text!r} ({reason})") from error
 
 
-def fingerprint() -> str:
-    """A hash of how the custom operators would print; empty if there are none."""
-    registry = sys.modules.get("onnx2fx.ops.registry")
-    if not getattr(registry, "CUSTOM", None):
-        return ""
-    from onnx2fx.codegen.custom import registered_sources
-
-    return hashlib.sha256(registered_sources().encode()).hexdigest()
-
-
 def _import_file(path: Path) -> None:
     source = path.read_bytes()
-    # Named by its contents too, so that a file is imported again once it is edited.
-    identity = hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
+    identity = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
     module = ModuleType(f"onnx2fx_plugin_{identity}")
-    if module.__name__ in sys.modules:
+    if _IMPORTED.get(path) == source:
         return
     module.__file__ = str(path)
     linecache.cache.pop(module.__file__, None)
@@ -51,9 +41,7 @@ def _import_file(path: Path) -> None:
     sys.path.append(str(path.parent))
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
-    except BaseException:
-        del sys.modules[module.__name__]
-        raise
+        _IMPORTED[path] = source
     finally:
         sys.path.remove(str(path.parent))
 

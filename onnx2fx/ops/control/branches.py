@@ -93,7 +93,7 @@ class _Results:
         hosts = [host for value in values if (host := host_numbers(value))]
         kinds = {(host.dtype, host.items.shape) for host in hosts}
         alike = len(hosts) == len(values) and len(kinds) == 1
-        if alike and hosts[0].items.size <= _MAX_HOST_ITEMS:
+        if alike and all(map(_is_plain, hosts)):
             dtype, shape = kinds.pop()
             rows = zip(*(host.items.flat for host in hosts), strict=True)
             items = [self._number(row, dtype) for row in rows]
@@ -118,6 +118,13 @@ class _Results:
         for returned, option in zip(self.returned, options, strict=True):
             returned.append(option)
         self.parts.append(known)
+
+
+def _is_plain(host: Host) -> bool:
+    """Reshape gives a 0 its special meaning only if it is fixed, or in a tensor."""
+    is_shape = host.dtype == torch.int64 and host.items.ndim > 0
+    keeps_size = is_shape and 0 in host.items.flat
+    return host.items.size <= _MAX_HOST_ITEMS and not keeps_size
 
 
 def _assemble(plan: Host | None, parts: Iterator[Tensor]) -> Value:
