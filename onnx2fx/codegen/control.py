@@ -27,7 +27,7 @@ _FLAG = Info(torch.bool, (), host=True)
 
 def _branch(step: Step) -> None:
     block, node = step.block, step.statement.node
-    test = block.text(node.args[0], node)
+    test = _simplified(block.text(node.args[0], node))
     held = dict(block.variables.held)
     captured = [_share_captures(block, node, body) for body in bodies(node)]
     names = step.name_targets()
@@ -101,51 +101,64 @@ def _loop(step: Step) -> None:
     count = None if trips is None else block.text(trips, node)
     starts = [block.text(value, node) for value in initial]
     keep = {*_share_captures(block, node, body).values(), *_reads(count or "0")}
-    # The condition needs no variable of its own, unless something reads it.
-    skipped = int(
-        conditional and not carried[0].users and not step.statement.targets[0]
-    )
-    first = starts[0] if conditional else "True"
-    keep |= set() if first == "True" else _reads(first) - set(starts[skipped:])
-    names = _name_loop_results(step, carried, starts, skipped, keep)
-    states, lists = names[: len(carried)], names[len(carried) :]
-    moved = {name for name, start in zip(states, starts, strict=True) if name != start}
+    # Nothing but the loop reads its condition, so that may need no variable.
+    skipped = int(conditional)
+    first, starts = starts[0] if conditional else "True", starts[skipped:]
+    keep |= _reads(first) - set(starts)
+    names = _name_loop_results(step, carried[skipped:], starts, skipped, keep)
+    states, lists = names[: len(starts)], names[len(starts) :]
+    starts += ["[]"] * len(lists)
 
     inner = replace(block.indented(states), lines=[], values=[])
     inner.variables.live |= set(states)
-    flag = states[0] if conditional and not skipped else ""
-    spare = flag or inner.variables.fresh("running", _FLAG)
-    inner.variables.live.add(spare)
-    index = "_"
-    if counter.users:
-        letters = (c for c in "ijk" if inner.variables.fresh(c, _COUNTER) == c)
-        index = next(letters, None) or inner.variables.fresh("i", _COUNTER)
-        inner.variables.bind([counter], index, _COUNTER)
-    _want(inner, results(body), states)
+    flag = inner.variables.fresh("running", _FLAG)
+    inner.variables.live |= {flag} if conditional else set()
+    index = _name_counter(inner, counter)
+    _want(inner, results(body)[skipped:], states)
     values = inner.body(body, carried[skipped:])
-    for name, item in zip(lists, values[len(carried) :], strict=True):
-        if name != "_":
-            inner.emit(f"{name}.append({item})")
-    values = values[: len(carried)]
+    proceed, values = values[0] if conditional else "True", values[skipped:]
+    values, items = values[: len(states)], values[len(states) :]
 
-    before, after = flag or "True", "True"  # tested before and after each trip
-    if skipped:
-        late = {
-            name for name, value in zip(states, values, strict=True) if name != value
-        }
-        if not _reads(values[0]) & late and first == "True":
-            after = values[0]
-        elif first == values[0] and not _reads(first) & (late | moved):
-            before = first
+    # A test can stand where it is needed if its variables don't change on the way.
+    early = not _reads(first) & _changed(names, starts)
+    late = not _reads(proceed) & _changed(states, values)
+    before = after = "True"
+    if first == "True" and late:
+        after = proceed
+    elif first == proceed and early and late:
+        before = first
+    elif proceed == "True" and early and count is not None:
+        count = f"{count} if {_simplified(first)} else 0"
+    else:
+        states, values = [*states, flag], [*values, proceed]
+        if first == "True":
+            after = flag
         else:
-            states[0] = spare
-            before, after = ("True", spare) if first == "True" else (spare, "True")
-    _assign(inner, states, values)
-    if before != spare and skipped:
-        states[0] = "_"
-    _assign(block, states + lists, starts + ["[]"] * len(lists))
-    _emit_loop(block, inner, index, count, before, after)
+            before, names, starts = flag, [*names, flag], [*starts, first]
+    only_gathers = len(names) == len(lists) == 1 and not inner.lines
+    if only_gathers and count and before == after == "True":
+        block.values += inner.values
+        block.emit(f"{lists[0]} = [{items[0]} for {index} in range({count})]")
+    else:
+        for name, item in zip(lists, items, strict=True):
+            if name != "_":
+                inner.emit(f"{name}.append({item})")
+        _assign(inner, states, values)
+        _assign(block, names, starts)
+        _emit_loop(block, inner, index, count, before, after)
     block.variables.live -= set(step.dying) - set(names)
+
+
+def _name_counter(inner: Block, counter: fx.Node) -> str:
+    if not counter.users:
+        return "_"
+    free = (name for name in "ijk" if inner.variables.fresh(name, _COUNTER) == name)
+    name = next(free, None) or inner.variables.fresh("i", _COUNTER)
+    return inner.variables.bind([counter], name, _COUNTER)
+
+
+def _changed(names: Sequence[str], values: Sequence[str]) -> set[str]:
+    return {name for name, value in zip(names, values, strict=True) if name != value}
 
 
 def _name_loop_results(
@@ -153,17 +166,17 @@ def _name_loop_results(
 ) -> list[str]:
     """A carried value takes over its initial value's variable, if that is dead."""
     variables, targets = step.block.variables, step.statement.targets
-    for index in range(skipped, len(carried)):
-        targets[index] = targets[index] or [carried[index]]
-        if starts[index] in step.dying:
-            variables.wanted.setdefault(targets[index][0], starts[index])
-        elif info(carried[index]).value is not None:
+    for index, (node, start) in enumerate(zip(carried, starts, strict=True), skipped):
+        targets[index] = targets[index] or [node]
+        if start in step.dying:
+            variables.wanted.setdefault(targets[index][0], start)
+        elif info(node).value is not None:
             targets[index][0].meta.setdefault("name", "count")
-    for target in filter(None, targets[len(carried) :]):
+    for target in filter(None, targets[skipped + len(carried) :]):
         target[0].meta.setdefault("name", "outputs")
-    names = step.name_targets(keep=tuple(keep))
-    for index in range(skipped, len(carried)):
-        variables.bind([carried[index]], names[index], info(carried[index]))
+    names = step.name_targets(keep=tuple(keep))[skipped:]
+    for node, name in zip(carried, names, strict=False):
+        variables.bind([node], name, info(node))
     return names
 
 
@@ -178,7 +191,7 @@ def _emit_loop(
             inner.indented([]).emit("break")
 
     if count is None and index == "_":
-        block.emit(f"while {before}:")
+        block.emit(f"while {_simplified(before)}:")
     else:
         trips = "itertools.count()" if count is None else f"range({count})"
         block.emit(f"for {index} in {trips}:")
@@ -262,6 +275,11 @@ def _assign(block: Block, names: list[str], values: list[str]) -> None:
 def _reads(expression: str) -> set[str]:
     nodes = ast.walk(ast.parse(expression))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+def _simplified(test: str) -> str:
+    """`x is None` for `(x is not None) == False`, and `not mask` for `~mask`."""
+    return _negated(_negated(test))
 
 
 def _negated(test: str) -> str:

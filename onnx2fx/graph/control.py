@@ -41,7 +41,8 @@ def loop(
     """Run `body(trip, *carried, *captures)`, which gives `(*carried, *items)`.
 
     Returns the last carried values, then a list of each of the `gathered` items.
-    If `conditional`, the first carried value must be true for a trip to start.
+    If `conditional`, the first carried value must be true for a trip to start, and
+    nothing else reads it.
     """
     lists: list[list[Any]] = [[] for _ in range(gathered)]
     for trip in itertools.count() if trips is None else range(trips):

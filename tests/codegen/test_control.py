@@ -39,7 +39,8 @@ PRINTED = {
     ),
     "unused result": (
         """g (float[3] x, bool c) => (y) {
-        y, z = If(c) <then_branch = t () => (a, p) { a = Sin(x) q = Exp(x) p = Mul(q, q) },
+        y, z = If(c) <then_branch = t () => (a, p) {
+            a = Sin(x) q = Exp(x) p = Mul(q, q) },
                       else_branch = e () => (b, r) { b = Cos(x) r = Neg(x) }> }""",
         """
         if c:
@@ -64,7 +65,8 @@ PRINTED = {
         f"""g (float[3] x, float[3] h) => (y, z) {{
         n = Constant<value_int=4>()
         y, z = Loop(n, "", x, h) <body = b ({STEP}, float[3] v, float[3] u)
-            => (more, w, t) {{ more = Identity(go)  w = Identity(u)  t = Add(u, v) }}> }}""",
+            => (more, w, t) {{
+            more = Identity(go)  w = Identity(u)  t = Add(u, v) }}> }}""",
         """
         for _ in range(4):
             x, h = h, h + x
@@ -97,7 +99,8 @@ PRINTED = {
     ),
     "scan": (
         """g (float[3] h, float[5,3] x) => (ys) {
-        t, ys = Scan(h, x) <num_scan_inputs=1, body = f (float[3] v, float[3] p) => (w, y) {
+        t, ys = Scan(h, x) <num_scan_inputs=1, body = f (float[3] v, float[3] p)
+            => (w, y) {
             s = Add(v, p)  w = Tanh(s)  y = Identity(w) }> }""",
         """
         outputs = []
@@ -107,10 +110,31 @@ PRINTED = {
         return torch.stack(outputs)
         """,
     ),
+    "condition that stays true": (
+        f"""g (float[3] x, bool c) => (y) {{
+        n = Constant<value_int=4>()
+        y = Loop(n, c, x) <body = b ({STEP}, float[3] v) => (more, w) {{
+            more = Identity(go)  w = Sin(v) }}> }}""",
+        """
+        for _ in range(4 if c else 0):
+            x = torch.sin(x)
+        return x
+        """,
+    ),
+    "map": (
+        """g (float[5,3] x) => (ys) {
+        ys = Scan(x) <num_scan_inputs=1, body = f (float[3] p) => (y) {
+            y = Sin(p) }> }""",
+        """
+        outputs = [torch.sin(x[i]) for i in range(5)]
+        return torch.stack(outputs)
+        """,
+    ),
     "optional": (
         """g (float[3] x, optional(float[3]) bias) => (y) {
         c = OptionalHasElement(bias)
-        y = If(c) <then_branch = t () => (a) { b = OptionalGetElement(bias) a = Add(x, b) },
+        y = If(c) <then_branch = t () => (a) {
+            b = OptionalGetElement(bias) a = Add(x, b) },
                    else_branch = e () => (r) { r = Identity(x) }> }""",
         """
         if bias is not None:
@@ -191,15 +215,16 @@ class Program:
         rest, inner = self.block([*scope, shifted, *states], depth)
         copies, outputs = self.returning(inner, len(names) + 1)
         test, flag = self.test(inner)
-        test += f" {more} = Identity({self.pick([flag, go])})"
         before, start = self.test(scope)
+        test += f" {more} = Identity({self.pick([flag, start, go])})"
         before += f" {size} = Size({self.pick(scope)})"
         arguments = [self.pick([size, "n", "three"]), self.pick([start, "yes"])]
         arguments += [self.pick(scope) for _ in names]
         parameters = ", ".join(f"float[2] {name}" for name in states)
         return (
             f"""{before} {", ".join(names)}, {gathered} = Loop({", ".join(arguments)})
-            <body = g (int64 {trip}, bool {go}, {parameters}) => (bool {more}, {outputs})
+            <body = g (int64 {trip}, bool {go}, {parameters})
+                => (bool {more}, {outputs})
             {{ {lines} {rest} {copies} {test} }}>
             {total} = ReduceSum<keepdims=0>({gathered}, first)""",
             [total, *names],

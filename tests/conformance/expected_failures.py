@@ -52,6 +52,12 @@ REFUSED = {
 
 # The expected values contradict the standard's own text.
 CONTRADICT_THE_SPEC = {
+    **dict.fromkeys(
+        ("dft_inverse", "dft_inverse_opset19"),
+        "The input is real and has length 10, so bin 5 is an alternating sum with an"
+        " imaginary part of exactly 0, which torch gives. The expected 1.9e-7 is"
+        " rounding noise above the test's atol of 1e-7. onnxruntime gives -7.1e-6.",
+    ),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The model has no pads, so count_include_pad has nothing to include, yet the"
         " expected means count the part of a window that ceil_mode lets overhang."

@@ -34,7 +34,8 @@ SQUEEZE_IF_ONE = """
 
 def test_branches_of_different_rank():
     model = parse(
-        f"g (float[N,M] x) => (h, y, z) {{ {SQUEEZE_IF_ONE} y = Shape(h) z = Softmax(h) }}"
+        f"""g (float[N,M] x) => (h, y, z) {{ {SQUEEZE_IF_ONE}
+        y = Shape(h) z = Softmax(h) }}"""
     )
     check(model, {"x": randn(3, 1)}, {"x": randn(3, 2)}, {"x": randn(1, 1)})
 
@@ -276,7 +277,8 @@ def test_scan_in_opset_8(lengths, direction):
 )
 def test_bad_scans_are_refused(attributes, message):
     model = parse(f"""g (float[2] a, float[3] b) => (ys) {{
-        ys = Scan(a, b) <{attributes}, body = f (p, q) => (y) {{ y = Add(p, q) }}> }}""")
+        ys = Scan(a, b) <{attributes}, body = f (p, q) => (y) {{
+            y = Add(p, q) }}> }}""")
     with pytest.raises(InvalidModelError, match=message):
         code_of(model)
 
@@ -286,3 +288,10 @@ def test_sequence_map_over_items_of_different_size():
         ys, sizes = SequenceMap(xs, k) <body = f (float[?] x, float[1] scale)
             => (float[?] y, int64[1] s) { y = Mul(x, scale)  s = Shape(x) }> }""")
     check(model, *({"xs": xs, "k": randn(1)} for xs in ([randn(2), randn(5)], [])))
+
+
+def test_a_loop_that_only_gathers_still_tests_its_condition():
+    model = parse("""g (float[3] x, int64 n, bool c) => (ys) {
+        ys = Loop(n, c) <body = b (int64 i, bool go) => (more, float[3] item) {
+            more = Identity(c)  item = Neg(x) }> }""")
+    check(model, *({"x": randn(3), "n": count(2), "c": c} for c in (YES, NO)))

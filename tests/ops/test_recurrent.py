@@ -127,7 +127,8 @@ def test_nodes_with_the_same_weights_share_a_layer():
         """g (float[T,1,3] x, float[1,1,4] h, bool c) => (y) {
         zero = Constant<value_ints=[0]>()  W = Unsqueeze(w, zero)
         y = If(c) <then_branch = t () => (a) { a = LSTM<hidden_size=4>(x, W, r) },
-            else_branch = e () => (b) { b = LSTM<hidden_size=4>(x, W, r, "", "", h) }> }""",
+            else_branch = e () => (b) {
+                b = LSTM<hidden_size=4>(x, W, r, "", "", h) }> }""",
         w=w[0],
         r=r,
     )

@@ -73,10 +73,12 @@ def test_a_list_that_is_only_taken_apart_is_not_built():
 def test_a_sequence_built_by_a_loop(axis, new_axis):
     model = parse(f"""g (float[N,3] x, int64 n) => (y, size, s) {{
         empty = SequenceEmpty()
-        s = Loop(n, "", empty) <body = b (int64 i, bool go, seq(float[]) t) => (more, u) {{
+        s = Loop(n, "", empty) <body = b (int64 i, bool go, seq(float[]) t)
+            => (more, u) {{
             more = Identity(go)  f = Cast<to=1>(i)  item = Add(x, f)
             u = SequenceInsert(t, item) }}>
-        y = ConcatFromSequence<axis={axis}, new_axis={new_axis}>(s)  size = Shape(y) }}""")
+        y = ConcatFromSequence<axis={axis}, new_axis={new_axis}>(s)
+        size = Shape(y) }}""")
     check(model, *({"x": randn(2, 3), "n": np.array(n)} for n in (1, 3)))
 
 
@@ -85,7 +87,8 @@ def test_an_optional_from_a_branch():
         o = If(c) <then_branch = t () => (a) { a = Optional(x) },
                    else_branch = e () => (b) { b = Optional<type=float[3]>() }>
         has = OptionalHasElement(o)
-        y = If(has) <then_branch = t () => (p) { v = OptionalGetElement(o) p = Mul(v, v) },
+        y = If(has) <then_branch = t () => (p) {
+            v = OptionalGetElement(o) p = Mul(v, v) },
                      else_branch = e () => (q) { q = Neg(x) }> }""")
     x = randn(3)
     feeds = [{"x": x, "c": np.array(c)} for c in (True, False)]

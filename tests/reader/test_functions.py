@@ -25,7 +25,8 @@ def test_attributes_pass_through_nested_calls_or_take_defaults():
             a = local.Outer<slope=0.5>(x)  b = local.Outer(x)  c = local.Inner(x) }""",
         "Outer <slope: float = 0.25> (x) => (y) {"
         " t = local.Inner<alpha: float = @slope>(x)  y = Add(t, x) }",
-        "Inner <alpha> (x) => (y) { t = Neg(x)  y = LeakyRelu<alpha: float = @alpha>(t) }",
+        "Inner <alpha> (x) => (y) {"
+        " t = Neg(x)  y = LeakyRelu<alpha: float = @alpha>(t) }",
     )
     leaky = [np.where(X < 0, -X, -X * np.float32(k)) for k in (0.5, 0.25, 0.01)]
     check(model, {"x": X}, expected=[[leaky[0] + X, leaky[1] + X, leaky[2]]])

@@ -42,7 +42,10 @@ class Gathered:
             result = call(torch.stack, self.items, **along)
         else:
             outline = (declared or item).shape if shape is None else shape
-            sizes = tuple(map(_size_at_hand, outline or ()))
+            stated = declared and declared.shape
+            if not stated or len(stated) != len(outline or ()):
+                stated = (0,) * len(outline or ())
+            sizes = tuple(map(_size_at_hand, outline or (), stated))
             if shape is not None:
                 pairs = zip(shape, sizes, strict=True)
                 shape = [d if value_of(s) == d else dims.fresh() for d, s in pairs]
@@ -195,11 +198,11 @@ def _trips_made(trips: Any, start: Condition, conditional: bool) -> Dim:
     return dims.fresh(low=start is True and low >= 1)
 
 
-def _size_at_hand(dim: Dim) -> Any:
-    """The size if something outside the loop has it, else 0."""
+def _size_at_hand(dim: Dim, default: Dim) -> Any:
+    """The size if something outside the loop has it."""
     if isinstance(dim, int):
         return dim
     if origin := active().origin(dim):
         return read_size(dim, *origin)
     node = active().integer(dim)
-    return Scalar(node) if node else 0
+    return Scalar(node) if node else default
