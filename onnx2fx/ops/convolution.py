@@ -95,6 +95,7 @@ def _trim(
     if size is not None:
         total = (x.size(2 + axis) - 1) * step + (span + extra - size)
     elif auto_pad in SAME:
+        # As in onnxruntime and shape inference, a short kernel gives a short result.
         total = maximum(span + extra - step, 0)
     else:
         return window.begins[axis], window.ends[axis] - extra

@@ -63,7 +63,7 @@ def instance_norm(
 ) -> Tensor:
     if x.shape is not None and dims.product(x.shape[2:]) == 1:
         # Torch refuses a single element, which is its own mean.
-        return x * 0 + aligned(bias, x, 1)
+        return call(operator.add, x * 0, aligned(bias, x, 1))
     options = settings(eps=(epsilon, _TORCH_EPS))
     return call(F.instance_norm, x, weight=scale, bias=bias, **options)
 
@@ -121,7 +121,7 @@ def normalize_layer(
     options = settings(eps=(epsilon, _TORCH_EPS))
     if shape := _shape_of_weights(x, axis, weights):
         return call(F.layer_norm, x, shape, *weights, **options)
-    y = call(F.layer_norm, x, _sizes_from(x, axis), **options) * scale
+    y: Tensor = call(F.layer_norm, x, _sizes_from(x, axis), **options) * scale
     return (y if bias is None else y + bias).like(x)
 
 
@@ -138,7 +138,7 @@ def rms_norm(
         return call(F.rms_norm, x, shape, scale, eps=epsilon)
     wide = x.to(torch.promote_types(x.dtype, scale.dtype))
     y = call(F.rms_norm, wide, _sizes_from(x, axis), eps=epsilon).to(scale.dtype)
-    return (y * scale).typed(scale.dtype, x.shape)
+    return call(operator.mul, y, scale).typed(scale.dtype, x.shape)
 
 
 def _shape_of_weights(
@@ -188,7 +188,8 @@ def mean_variance_norm(
     std, mean = call(torch.std_mean, wide, **along, correction=0, keepdim=True).unpack(
         2
     )
-    return ((wide - mean) / (std + epsilon)).like(wide).to(x.dtype)
+    y: Tensor = (wide - mean) / (std + epsilon)
+    return y.like(wide).to(x.dtype)
 
 
 @op("LRN")

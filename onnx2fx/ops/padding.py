@@ -43,8 +43,8 @@ def pad(
     if amounts is not None:
         if all(pair == (0, 0) for pair in amounts.values()):
             return x
-        plain = not isinstance(value, Proxy) and not _crops_padding(x, amounts)
-        if mode == "constant" and plain:
+        plain = mode == "constant" and not _crops_padding(x, amounts)
+        if plain and not isinstance(value, Proxy):
             return constant_pad(x, amounts, value)
         if mode != "constant" and (flat := _mirrored_pads(x, amounts, mode)):
             y = call(F.pad, x, flat, mode=_TORCH_MODES[mode])
@@ -112,7 +112,8 @@ def _mirrored_pads(x: Tensor, amounts: Amounts, mode: str) -> tuple[Any, ...] | 
         return None
     for axis, pair in amounts.items():
         size = x.shape[axis]
-        if min(map(lowest, pair)) < 0:
+        # ONNX crops first, which changes what is copied, but not which is the edge.
+        if mode != "edge" and min(map(lowest, pair)) < 0:
             return None
         # Torch wraps round only once, and reflects only once, as onnxruntime does.
         if mode == "wrap" and not all(

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, items_of
+from onnx2fx.graph.coerce import Ints
 from onnx2fx.graph.scalars import host_list
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.padding import constant_pad
@@ -220,6 +220,6 @@ def max_unpool(
             for i, step in enumerate(window.strides)
         ]
         output_shape = (x.size(0), x.size(1), *sizes)
-    shape = items_of(output_shape) if isinstance(output_shape, tuple) else None
+    shape = output_shape if isinstance(output_shape, tuple) else None
     y = call(pooling.max_unpool, x, indices, output_shape)
     return y.typed(x.info.dtype, shape or [None] * (window.count + 2))

@@ -125,6 +125,8 @@ def resize(
             cubic_a=cubic_coeff_a if mode == "cubic" else method.cubic_a,
         )
     if method.coordinates == "tf_crop_and_resize":
+        # The standard's text has the roi shrink the sizes that scales give, but its
+        # shape inference, its reference and onnxruntime all leave that out.
         method = replace(method, fill=extrapolation_value)
         return _resize(x, method, axes, scales, sizes, roi)
     return _resize(x, method, axes, scales, sizes, ())
@@ -138,21 +140,21 @@ def _resize(
     sizes: Ints,
     roi: Floats,
 ) -> Tensor:
-    if scales == () == sizes or (fixed(scales) and fixed(sizes)):
+    # One that comes at run time may turn out to be empty.
+    both = all(isinstance(each, tuple) and each for each in (scales, sizes))
+    if both or scales == () == sizes:
         raise InvalidModelError("exactly one of scales and sizes must be given")
     changes = _changes(x, method, axes, scales, sizes)
-    shape = None if x.rank is None else [None] * x.rank
-    if changes is not None:
-        shape = [change.after for change in changes]  # type: ignore[misc]
-        if roi == () and all(change.is_nothing for change in changes):
+    unknown = None if x.rank is None else [None] * x.rank
+    shape = unknown if changes is None else [change.after for change in changes]
+    if changes is not None and roi == ():
+        if all(change.is_nothing for change in changes):
             return x
-        if roi == () and (y := _interpolate(x, method, changes)) is not None:
+        if (y := _interpolate(x, method, changes)) is not None:
             return y.typed(x.dtype, shape)
-        if roi == () and method.policy == "stretch":
-            given = items_of(scales or sizes) or ()  # type: ignore[truthy-bool]
-            along = dict(
-                zip(map(x.axis, axes or range(len(given))), given, strict=True)
-            )
+        if method.policy == "stretch":  # name only the axes that change
+            given = (*(items_of(scales) or ()), *(items_of(sizes) or ()))
+            along = dict(zip(axes or range(len(given)), given, strict=True))
             axes = tuple(axis for axis in along if not changes[axis].is_nothing)
             kept = tuple(along[axis] for axis in axes)
             scales, sizes = (kept, ()) if scales else ((), kept)

@@ -46,7 +46,7 @@ def grid_sample(
     options["align_corners"] = bool(align_corners)
     function = F.grid_sample if native else sampling.grid_sample
     y = call(function, x.to(real), grid.to(real), **options)
-    shape = grid.shape and (x.dim_at(0), x.dim_at(1), *grid.shape[1:-1])
+    shape = (x.dim_at(0), x.dim_at(1), *grid.shape[1:-1]) if grid.shape else None
     return y.typed(real, shape).to(x.dtype)
 
 
@@ -88,5 +88,5 @@ def deform_conv(
         groups=(group, 1),
         offset_groups=(offset_group, 1),
     )
-    shape = offset.shape and (x.dim_at(0), w.dim_at(0), *offset.shape[2:])
+    shape = (x.dim_at(0), w.dim_at(0), *offset.shape[2:]) if offset.shape else None
     return call(sampling.deform_conv, x, w, offset, **options).typed(x.dtype, shape)

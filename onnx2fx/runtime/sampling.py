@@ -57,7 +57,7 @@ def grid_sample(
             weight = filter_weights(distance, -0.75 if mode == "bicubic" else None)
             neighbours.append((index, weight))
         taps.append(neighbours)
-    return weighted_taps(x, taps).unflatten(2, grid.shape[1:-1])
+    return weighted_taps(x, taps).reshape(*x.shape[:2], *grid.shape[1:-1])
 
 
 def deform_conv(
@@ -92,4 +92,4 @@ def deform_conv(
     rows = weight.flatten(1).unflatten(0, (groups, -1))
     columns = values.reshape(x.shape[0], groups, rows.shape[2], math.prod(size))
     y = (rows @ columns.to(x.dtype)).flatten(1, 2)
-    return (y if bias is None else y + bias[:, None]).unflatten(2, size)
+    return torch.unflatten(y if bias is None else y + bias[:, None], 2, size)

@@ -45,7 +45,7 @@ def sum_windows(
     places = sliding_windows(places, kernel, stride, dilation).movedim(-1, 0)
     columns = columns.unflatten(1, (-1, math.prod(kernel))).flatten(2)
     image = columns.new_zeros(*columns.shape[:2], count)
-    return image.index_add(2, places.flatten(), columns).unflatten(2, size)
+    return torch.unflatten(image.index_add(2, places.flatten(), columns), 2, size)
 
 
 def flat_indices(x: Tensor, column_major: bool = False) -> Tensor:
