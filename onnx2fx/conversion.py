@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx2fx import pipeline, plugins
 from onnx2fx.errors import OutputError, UnsupportedError, about
+from onnx2fx.ops.registry import CUSTOM
 from onnx2fx.options import Options
 from onnx2fx.output.origin import origin
 from onnx2fx.output.pair import Pair
@@ -41,7 +42,7 @@ def convert_to(
         _protect_source(source, model, pair)
         found = pair.stamp()
         clean_up(module_path)
-        custom_ops = bool(plugins.fingerprint())
+        custom_ops = any((n.domain, n.op) in CUSTOM for n in model.graph.all_nodes())
         entries = origin(source, model, title(source), options, custom_ops)
         # Only translating again shows the warnings, or what a plugin now prints.
         settled = found and not custom_ops and "warnings" not in found

@@ -1,5 +1,6 @@
 """What a conversion was made from, as the stamp records it."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -43,9 +44,9 @@ def origin(
 
 
 def _add_extents(digest: xxhash.xxh3_128, extents: Iterable[Extent]) -> None:
-    buffer = memoryview(bytearray(_CHUNK))
+    buffers = itertools.repeat(memoryview(bytearray(_CHUNK)))
     for extent in extents:
-        for chunk in extent.chunks(buffer):
+        for chunk in extent.chunks(buffers):
             digest.update(chunk)
 
 

@@ -2,18 +2,20 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
 import torch
 
-from onnx2fx.errors import InternalError, UnsupportedError
+from onnx2fx.errors import UnsupportedError
 from onnx2fx.output import stamp
+from onnx2fx.output.chunks import LIFETIME, Chunker
 from onnx2fx.reader.stored import Stored
 
 Progress = Callable[[int, int], None]  # bytes written, and bytes in all
 
-_CHUNK = 2**20  # small enough to stay in the cache from reading to hashing to writing
 _TYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -56,14 +58,26 @@ def write_weights(
     header = _header(ordered)
     file.write(header)
     digest, done, total = stamp.new_hash(header), 0, sum(map(_size, tensors.values()))
-    source = _Bytes()
-    for stored in ordered.values():
-        for chunk in source.chunks(stored):
-            digest.update(chunk)
-            file.write(chunk)
-            done += len(chunk)
+    source, writes = Chunker(), deque[Future[int]]()
+
+    def write(chunk: memoryview) -> int:
+        digest.update(chunk)
+        return file.write(chunk)
+
+    def catch_up(allowed: int) -> None:
+        nonlocal done
+        while len(writes) > allowed:
+            done += writes.popleft().result()
             if progress:
                 progress(done, total)
+
+    # One thread hashes and writes, while this one reads and transposes.
+    with ThreadPoolExecutor(1) as writer:
+        for stored in ordered.values():
+            for chunk in source.chunks(stored):
+                writes.append(writer.submit(write, chunk))
+                catch_up(LIFETIME - 1)
+        catch_up(0)
     file.seek(stamp.WEIGHTS_HASH_OFFSET)
     file.write(digest.hexdigest().encode())
     return digest.hexdigest()
@@ -87,33 +101,3 @@ def _header(tensors: Mapping[str, Stored]) -> bytes:
 
 def _size(stored: Stored) -> int:
     return stored.numel * stored.dtype.itemsize
-
-
-class _Bytes:
-    """Reuses its buffers, since fresh pages cost more than copying into them."""
-
-    def __init__(self) -> None:
-        self.chunk = memoryview(bytearray(_CHUNK))
-        self.scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def chunks(self, stored: Stored) -> Iterator[memoryview]:
-        if stored.extent:
-            yield from stored.extent.chunks(self.chunk)
-        elif stored.numel:
-            data = self.contiguous(stored).numpy().data
-            yield from (data[i : i + _CHUNK] for i in range(0, len(data), _CHUNK))
-
-    def contiguous(self, stored: Stored) -> torch.Tensor:
-        tensor = stored.read().detach()
-        if (tensor.dtype, tensor.shape) != (stored.dtype, stored.shape):
-            raise InternalError(
-                f"tensor {stored.name!r} came out as {tensor.dtype} "
-                f"{list(tensor.shape)}; please report this as a bug"
-            )
-        if tensor.is_contiguous() and tensor.numel() > 1 and not tensor.is_conj():
-            return tensor.reshape(-1).view(torch.uint8)
-        if len(self.scratch) < _size(stored):
-            self.scratch = self.scratch.new_empty(_size(stored))
-        data = self.scratch[: _size(stored)]
-        data.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        return data

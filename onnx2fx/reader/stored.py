@@ -23,17 +23,22 @@ class Extent:
 
     def read(self) -> torch.Tensor:
         data = torch.empty(self.length, dtype=torch.uint8, device="cpu")
-        for _ in self.chunks(data.numpy().data):
-            pass
+        self.read_into(data)
         return data
 
-    def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
-        """The bytes in order. Each piece is in `buffer`, until the next is read."""
+    def read_into(self, data: torch.Tensor) -> None:
+        for _ in self.chunks(iter([data.numpy().data])):
+            pass
+
+    def chunks(self, buffers: Iterator[memoryview]) -> Iterator[memoryview]:
+        """The bytes in order, each piece in the next of `buffers`."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
-                for done in range(0, self.length, len(buffer) or 1):
-                    piece = buffer[: self.length - done]
+                left = self.length
+                while left:
+                    piece = next(buffers)[:left]
+                    left -= len(piece)
                     if file.readinto(piece) != len(piece):
                         raise OSError(0, "it has become shorter")
                     yield piece
@@ -57,6 +62,7 @@ class Stored:
     initializer: bool = False
     learned: bool = False
     copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
+    transposes: Extent | None = None  # set where this is those bytes, transposed
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "") -> Stored:
@@ -76,6 +82,7 @@ class Stored:
         """This matrix transposed: always the same object, so that ties survive."""
         result = self.derive(lambda matrix: matrix.T, self.shape[::-1])
         result.copy_of = self.copy_of and self.copy_of.transposed
+        result.transposes = self.extent if len(self.shape) == 2 else None
         return result
 
     @cached_property
