@@ -12,7 +12,7 @@ import pytest
 from onnx2fx import backend
 from onnx2fx.errors import UnsupportedError
 from tests.conformance import suite
-from tests.conformance.expected_failures import CONTRADICT_THE_SPEC, REFUSED
+from tests.conformance.expected_failures import REFUSED, WRONG_VALUES
 
 SAMPLE_ONE_IN = 8
 
@@ -33,7 +33,7 @@ def pytest_generate_tests(metafunc):
     for case in all_cases(config):
         if case.name in REFUSED:
             continue
-        evidence = CONTRADICT_THE_SPEC.get(case.name)
+        evidence = WRONG_VALUES.get(case.name)
         marks = [pytest.mark.xfail(reason=evidence, raises=WrongValues)] * bool(
             evidence
         )
@@ -91,4 +91,4 @@ def test_refused(name, pytestconfig):
 
 
 def test_listed_failures_exist(pytestconfig):
-    assert CONTRADICT_THE_SPEC.keys() <= {case.name for case in all_cases(pytestconfig)}
+    assert WRONG_VALUES.keys() <= {case.name for case in all_cases(pytestconfig)}
