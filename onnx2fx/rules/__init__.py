@@ -10,6 +10,7 @@ from onnx2fx.rules import (
     indexing,
     linear,
     norms,
+    quantization,
     ranges,
     simplify,
     views,
@@ -21,8 +22,16 @@ from onnx2fx.rules.sharing import separate_stored, share_subexpressions
 from onnx2fx.rules.weights import adopt_layouts
 
 _SIMPLIFY = Rules(simplify.RULES, views.RULES, indexing.RULES, ranges.RULES)
-_FUSE = Rules(linear.RULES, norms.RULES, activations.RULES, images.RULES, _SIMPLIFY)
+_FUSE = Rules(
+    quantization.RULES,
+    linear.RULES,
+    norms.RULES,
+    activations.RULES,
+    images.RULES,
+    _SIMPLIFY,
+)
 _FUSE_LATER = Rules(norms.LATER, attention.RULES, indexing.LATER, views.LATER, _FUSE)
+_FINISH = Rules(linear.LEFTOVERS, ranges.LATER)
 
 
 def rewrite(program: Program, options: Options) -> None:
@@ -36,7 +45,7 @@ def rewrite(program: Program, options: Options) -> None:
     remove_dead_code(program.graph)
     adopt_layouts(program.graph)
     for graph in all_graphs(program.graph):
-        linear.LEFTOVERS.apply(graph)
+        _FINISH.apply(graph)
         if options.explicit_broadcast:
             spell_out_broadcasts(graph)
         share_subexpressions(graph)

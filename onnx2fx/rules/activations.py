@@ -77,7 +77,7 @@ def hardswish(x: Tensor) -> Tensor | None:
     return _floating(F.hardswish, x)
 
 
-def _log_softmax(x: Pattern, dim: Pattern) -> Pattern:
+def _log_softmax(x: Pattern, dim: Pattern) -> Any:
     shifted = x - x.amax(dim, True)
     return shifted - shifted.exp().sum(dim, True).log()
 

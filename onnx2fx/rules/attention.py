@@ -92,7 +92,7 @@ def _unmasked(
 
 def _choice(x: Tensor) -> tuple[Any, Mask] | None:
     """Splits a `where` or `masked_fill` into what it keeps, and a very low fill."""
-    options = []
+    options: list[tuple[Any, ...]] = []
     if args := inputs_of(x, "masked_fill"):
         options = [(args[0], args[1], args[2], False)]
     elif args := inputs_of(x, "where"):
@@ -110,7 +110,7 @@ def _added(mask: Tensor) -> Mask:
     """`where(flags, 0, -inf)` is how exporters spell a boolean mask."""
     if choice := _choice(mask):
         kept, flags = choice
-        whole = not isinstance(kept, Tensor) or kept.stored
+        whole = not isinstance(kept, Tensor) or kept.stored is not None
         whole = whole or flags.tensor.shape == mask.shape
         if fill_of(kept) == 0 and flags.fill == -math.inf and whole:
             return flags
@@ -275,12 +275,12 @@ def present_operands(graph: fx.Graph) -> None:
         if op_name(node) != "scaled_dot_product_attention":
             continue
         operands: list[Any] = list(node.args[:3])
-        if all(len(operand.users) == 1 for operand in operands):
-            for operand, name in zip(operands, "qkv", strict=False):
-                if op_name(operand) and operands.count(operand) == 1:
-                    operand.meta.setdefault("name", name)
-                    for step in reversed(_projection(operand)):
-                        node.prepend(step)
+        node.meta.setdefault("name", "attended")
+        for operand, name in zip(operands, "qkv", strict=True):
+            if op_name(operand) and operands.count(operand) == 1:
+                operand.meta.setdefault("name", name)
+                for step in reversed(_projection(operand)):
+                    node.prepend(step)
         mask: Any = node.kwargs.get("attn_mask")
         if op_name(mask):
             mask.meta.setdefault("name", "mask")

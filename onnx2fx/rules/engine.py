@@ -98,7 +98,8 @@ class Rules:
                     continue
                 editor.note(node)
                 rules = self.by_root.get(op_name(node), ())
-                if rules and not info(node).host and not is_mutated(node):
+                fixed = info(node).host or node.meta.get("random")
+                if rules and not fixed and not is_mutated(node):
                     for rule in rules:
                         if (added := _fire(rule, node, editor)) is not None:
                             pending += reversed(added)

@@ -194,6 +194,8 @@ def unbind(x: Tensor, count: int, dim: int, root: Tensor) -> Tensor | None:
     if not x.rank or x.dim_at(dim) != count:
         return None
     chunks = root.node.all_input_nodes[0].all_input_nodes[0]
+    if any(op_name(user) != "getitem" for user in chunks.users):
+        return None
     parts = sorted(chunks.users, key=lambda part: wrap(part.args[-1]))
     nodes = [user for part in parts for user in part.users]
     wanted = [0 if axis == dim % x.rank else ALL for axis in range(x.rank)]

@@ -9,7 +9,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, used_once, wrap
-from onnx2fx.rules.facts import is_float
+from onnx2fx.rules.facts import fill_of, is_float
 from onnx2fx.rules.pattern import Pattern, either
 from onnx2fx.rules.weights import per_feature
 
@@ -101,9 +101,10 @@ def _is_fixed_at(x: Tensor | None, number: int) -> bool:
     if x is None:
         return True
     data = x.stored
-    if data is None or data.name.endswith((".weight", ".bias")):
-        return False
-    return bool((data.read() == number).all())
+    if data is None:
+        return bool(fill_of(x) == number)
+    is_parameter = data.name.endswith((".weight", ".bias"))
+    return not is_parameter and bool((data.read() == number).all())
 
 
 @RULES.add(

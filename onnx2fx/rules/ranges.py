@@ -10,15 +10,18 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim, Sym
+from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import DEVICE, info, op_name
 from onnx2fx.graph.scalars import Scalar, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, before, inputs_of, wrap
-from onnx2fx.rules.facts import counting_axis, fill_of, meet
-from onnx2fx.rules.indexing import ALL, indexed
+from onnx2fx.rules.facts import counting_axis, fill_of, is_float, meet
+from onnx2fx.rules.indexing import ALL, full_key, indexed
 from onnx2fx.rules.pattern import AnyCall, Call, either
 
 RULES = Rules()
+# For after the rules that recognise a range by all its axes.
+LATER = Rules()
 
 
 @RULES.add(lambda x, other: other & x)
@@ -43,7 +46,7 @@ def _is_true(x: Any) -> bool:
         return counting_axis(args[0]) is not None and args[1] == 0
     if isinstance(x, Tensor) and x.stored and x.dtype == torch.bool:
         return bool(x.stored.read().all())
-    return fill_of(x) == 1
+    return bool(fill_of(x) == 1)
 
 
 @RULES.add(
@@ -75,7 +78,7 @@ def stacked_indices(x: Tensor, parts: tuple[Tensor, ...], root: Tensor) -> Any:
 
 
 @RULES.add(lambda: AnyCall(("index_put",)))
-def stacked_targets(root: Tensor) -> Tensor | None:
+def stacked_targets(root: Tensor) -> Any:
     x, columns, *rest = wrap(root.node.args)
     unbound = inputs_of(columns, "unbind")
     stacked = unbound and inputs_of(unbound[0], "stack")
@@ -168,6 +171,7 @@ def positions(
         return None
     with before(looked_up, cut.node):
         ids = call(torch.arange, length, device=DEVICE).typed(torch.int64, [length])
+        ids.node.meta["unshared"] = True  # or a mask's range would become an argument
         ids = indexed(ids, [*[None] * (len(data.shape) - 1), ALL])
         ids.named("position_ids")
     with before(root.node, looked_up):
@@ -190,3 +194,32 @@ def _equate(
             node.meta["info"] = replace(known, shape=shape)
         elif known.value == old:
             node.meta["info"] = replace(known, value=new)
+
+
+@LATER.add(lambda: AnyCall(("add", "sub", "abs", "and_", "or_", *COMPARISONS)))
+def leading_axes_last(root: Tensor) -> Tensor | None:
+    """Positions and masks need no leading axes of size 1, which broadcasting adds."""
+    args = wrap(root.node.args)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if root.rank is None or root.node.kwargs or any(map(is_float, tensors)):
+        return None
+    if not any(map(_leading_axes, tensors)):
+        return None
+    plain = [_without_leading_axes(a) if isinstance(a, Tensor) else a for a in args]
+    result = call(root.node.target, *plain)
+    if result.rank is None:
+        return None
+    return indexed(result, [None] * (root.rank - result.rank) + [ALL] * result.rank)
+
+
+def _leading_axes(x: Tensor) -> int:
+    """How many new axes `x` starts with, if that is several and others follow."""
+    key = full_key(x.node) or []
+    count = next((at for at, item in enumerate(key) if item is not None), 0)
+    return count if count > 1 and ALL in key else 0
+
+
+def _without_leading_axes(x: Tensor) -> Tensor:
+    if not (count := _leading_axes(x)):
+        return x
+    return indexed(wrap(x.node.args[0]), (full_key(x.node) or [])[count:])

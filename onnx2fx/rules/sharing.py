@@ -17,7 +17,7 @@ def share_subexpressions(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if not op_name(node) or node.meta.get("random") or bodies(node):
             continue
-        if is_in_place(node) or is_mutated(node):
+        if is_in_place(node) or is_mutated(node) or node.meta.get("unshared"):
             continue
         key: Hashable = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
         if op_name(node) == "size" and info(node).value is not None:
@@ -35,7 +35,7 @@ def _key(value: Any) -> Hashable:
         return isinstance(value, list), *map(_key, value)
     # Python takes 1, 1.0 and True for equal, and so 0.0 and -0.0.
     if isinstance(value, int | float):
-        return type(value), repr(value)
+        return repr(value)
     return value if isinstance(value, Hashable) else id(value)
 
 

@@ -48,7 +48,9 @@ def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
 def masked_fill(flags: Tensor, number: float, x: Tensor, root: Tensor) -> Any:
     if x.stored or not broadcasts_into(flags.shape, x.shape):
         return None
-    return x.masked_fill(flags, number) if x.info.dtype == root.info.dtype else None
+    dtype = x.info.dtype
+    plain = dtype is not None and dtype == root.info.dtype and _is_plain(dtype)
+    return x.masked_fill(flags, number) if plain else None
 
 
 @RULES.add(lambda x: ~~x, shared=True)

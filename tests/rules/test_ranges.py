@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.rules.support import build, calls, randn
+from onnx2fx.graph.nodes import info
+from tests.rules.support import build, calls, find, randn
 
 NUMBERS = {"zero": 0, "one": 1, "at0": [0], "at1": [1], "last": [-1]}
 RANGES = """shape = Shape(m) b = Gather(shape, zero) n = Gather(shape, one)
@@ -81,3 +82,12 @@ def test_stacked_indices_of_a_scatter():
     model = build("float[3, 4] x, int64[2] i, int64[2] j, float[2] z", body, **NUMBERS)
     feeds = {"x": randn(3, 4), "i": np.array([0, -1]), "j": np.array([3, 1])}
     assert calls(model, feeds | {"z": randn(2)}) == {"index_put": 1}
+
+
+def test_a_mask_is_computed_without_its_leading_axes():
+    body = RANGES.format(start="zero") + (
+        "d = Sub(rows, columns) a = Abs(d) y = LessOrEqual(a, one)"
+    )
+    model = build("bool[B, N] m", body, after=[0, 1, 3], before=[0, 1, 2], **NUMBERS)
+    calls(model, *MASKS)
+    assert [info(node).rank for node in find(model, "le")] == [2]
