@@ -11,7 +11,7 @@ from onnx2fx.dequantize.editor import Editor
 from onnx2fx.dequantize.operators import REWRITES
 from onnx2fx.reader.model import Graph, Model, Node
 
-_QUANTISED = {*REWRITES, "QuantizeLinear", "DynamicQuantizeLinear"} - {"Mul"}
+_QUANTISED = {*REWRITES, "QuantizeLinear", "DynamicQuantizeLinear"} - {"Add", "Mul"}
 _QUANTISED |= {"MatMulInteger", "ConvInteger"}
 
 

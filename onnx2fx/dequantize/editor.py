@@ -47,6 +47,10 @@ class Editor:
     def constant(self, name: str) -> Stored | None:
         return self.owner(name).constants.get(name)
 
+    def is_new(self, name: str) -> bool:
+        """Whether this is a weight that has been dequantised."""
+        return name in self.owner(name).floats.values()
+
     def producer(self, name: str, *ops: str) -> Node | None:
         """The standard node that computes `name`, if it is one of `ops`."""
         node = self.owner(name).producers.get(name)

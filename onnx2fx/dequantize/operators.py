@@ -138,10 +138,7 @@ def _integer_product(editor: Editor, node: Node, sums: str, scales: Node) -> boo
     a, b, a_zero, b_zero = _padded(product, 4)
     a_scale, b_scale = scales.inputs
     source = editor.producer(a, "DynamicQuantizeLinear", "QuantizeLinear")
-    if source is None:
-        return False
-    own = source.outputs[1:2] if source.op != "QuantizeLinear" else source.inputs[1:2]
-    if b_scale in own:
+    if source and b_scale in (*source.inputs[1:], *source.outputs):
         a_scale, b_scale = b_scale, a_scale
     op = product.op.removesuffix("Integer")
     fits = _is_vector if op == "MatMul" else is_per_tensor
@@ -157,20 +154,39 @@ def _integer_product(editor: Editor, node: Node, sums: str, scales: Node) -> boo
     return True
 
 
+@_rewrites("Add")
+def _detached_bias(editor: Editor, node: Node) -> bool:
+    """ConvInteger has no bias, so quantisers add it to the result."""
+    value, term = _padded(node, 2)
+    conv = editor.producer(value, "Conv")
+    if conv is None or conv.inputs[2:] or not editor.is_new(conv.inputs[1]):
+        return False
+    weight, name = editor.constant(conv.inputs[1]), _per_channel(editor, term)
+    bias = editor.constant(name)
+    if not weight or not bias or bias.shape != weight.shape[:1]:
+        return False
+    editor.add(conv, "Conv", [*conv.inputs, name], node.outputs, **conv.attributes)
+    return True
+
+
 def _float_bias(editor: Editor, name: str, scales: Node) -> str | None:
-    """The `bias` of `Reshape(Cast(Floor(bias / scales)), [1, -1, 1, ...])`."""
-    steps = []
-    for ops in (["Reshape"], ["Cast"], ["Floor", "Round"], ["Div"]):
-        if (step := editor.producer(name, *ops)) is None:
-            return None
-        steps.append(step)
-        name = step.inputs[0]
-    shape, bias = editor.constant(steps[0].inputs[-1]), editor.constant(name)
-    if not shape or not bias or len(bias.shape) != 1:
+    """The `bias` of `Cast(Floor(bias / scales))`, laid along the channels."""
+    cast = editor.producer(_per_channel(editor, name), "Cast")
+    floor = cast and editor.producer(cast.inputs[0], "Floor", "Round")
+    quotient = floor and editor.producer(floor.inputs[0], "Div")
+    if not quotient or quotient.inputs[1:] != scales.outputs:
         return None
-    sizes = shape.read().tolist()
-    per_channel = len(sizes) > 2 and {sizes[0], *sizes[2:]} == {1}
-    return name if per_channel and steps[-1].inputs[1:] == scales.outputs else None
+    bias = editor.constant(quotient.inputs[0])
+    return quotient.inputs[0] if bias and len(bias.shape) == 1 else None
+
+
+def _per_channel(editor: Editor, name: str) -> str:
+    """The `x` of `Reshape(x, [1, -1, 1, ...])`, or else an empty name."""
+    reshape = editor.producer(name, "Reshape")
+    shape = reshape and editor.constant(reshape.inputs[-1])
+    sizes = shape.read().tolist() if shape else []
+    fits = len(sizes) > 2 and {sizes[0], *sizes[2:]} == {1}
+    return reshape.inputs[0] if reshape and fits else ""
 
 
 @_rewrites("MatMulNBits")

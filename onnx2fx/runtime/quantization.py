@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -136,3 +137,30 @@ def requantize(sums: Tensor, factor: Tensor, zero_point: Tensor) -> Tensor:
     """Scale int32 sums down to the 8-bit type of `zero_point`."""
     steps = (sums * factor.float()).round() + per_row(zero_point)
     return saturate_to(steps, zero_point.dtype)
+
+
+def dynamic_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None = None
+) -> Tensor:
+    """Quantise `x`, and multiply it by 8-bit weights of shape (inputs, outputs)."""
+    codes, x_scale, x_zero = dynamic_quantize(x)
+    sums = integer_matmul(codes, weight, x_zero, zero_point)
+    return (sums * (x_scale * scale.float())).to(x.dtype)
+
+
+def dynamic_conv(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+    **settings: Any,
+) -> Tensor:
+    """Quantise `x` and the bias, and convolve with 8-bit weights."""
+    codes, x_scale, x_zero = dynamic_quantize(x)
+    sums = integer_conv(codes, weight, x_zero, zero_point, **settings)
+    step = x_scale * scale.float()
+    if bias is not None:
+        steps = (bias.float() / step).floor().int()
+        sums = sums + steps.reshape(-1, *[1] * (x.ndim - 2))
+    return (sums * step).to(x.dtype)

@@ -12,11 +12,11 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.heads import sizes_of
 from onnx2fx.ops.integer import matmul_integer, requantize
 from onnx2fx.ops.microsoft import DOMAIN
-from onnx2fx.ops.quantization import dynamic_quantize, given
+from onnx2fx.ops.quantization import given
 from onnx2fx.ops.recurrent import activation_functions
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import settings
-from onnx2fx.runtime import packing, quantized_lstm
+from onnx2fx.runtime import packing, quantization, quantized_lstm
 
 _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 
@@ -45,8 +45,9 @@ def dynamic_matmul(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    a, a_scale, a_zero = dynamic_quantize(x)
-    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    y = call(quantization.dynamic_linear, *given(x, b, b_scale, b_zero))
+    y.typed(x.dtype, (x @ b).shape)
+    return y if bias is None else y + bias
 
 
 @op("QGemm", domain=DOMAIN, fold=False)

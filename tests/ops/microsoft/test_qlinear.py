@@ -13,7 +13,7 @@ from tests.ops.quantized_support import (
     microsoft,
     scales,
 )
-from tests.support import randn
+from tests.support import check, randn, run_onnxruntime
 
 
 def operand(dtype, *shape, seed=0):
@@ -33,8 +33,10 @@ def test_binary(op, dtype, shapes):
 
 
 def test_omitted_zero_points():
-    x = codes(np.int8, 50)
-    check_codes(*microsoft("QLinearLeakyRelu", x, scales(), None, scales(seed=1)))
+    """onnxruntime crashes without them, so it is given zeros."""
+    op, x, zero, a, b = "QLinearLeakyRelu", codes(np.int8, 50), np.int8(0), *scales(2)
+    expected = run_onnxruntime(*microsoft(op, x, a, zero, b, zero))
+    check(*microsoft(op, x, a, None, b), expected=[expected])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

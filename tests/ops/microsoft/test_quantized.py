@@ -17,7 +17,7 @@ from tests.ops.quantized_support import (
     parameters,
     scales,
 )
-from tests.support import check, randn
+from tests.support import check, randn, run_onnxruntime
 
 U8 = np.uint8
 COLUMNS = st.sampled_from([(), (6,)])
@@ -82,9 +82,16 @@ def test_matmul_n_bits(bits, columns, zero, biased, shapes):
 
 
 def test_matmul_n_bits_with_reordered_blocks():
-    inputs, attributes = n_bits_inputs(4, 48, "packed")
-    blocks = np.arange(48, dtype=np.int32) % 3
-    check_microsoft("MatMulNBits", *inputs, blocks, fixed=range(1, 5), **attributes)
+    """onnxruntime ignores packed zero points here, so it is given them as floats."""
+    (*inputs, packed), attributes = n_bits_inputs(4, 64, "packed")
+    floats = np.stack([packed % 16, packed // 16], -1).reshape(5, 4).astype(np.float32)
+    blocks = np.arange(64, dtype=np.int32) % 4
+    cases = [
+        microsoft("MatMulNBits", *inputs, z, blocks, **attributes)
+        for z in (floats, packed)
+    ]
+    for case in cases:
+        check(*case, expected=[run_onnxruntime(*cases[0])])
 
 
 def test_matmul_n_bits_with_an_omitted_weight():
