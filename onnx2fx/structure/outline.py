@@ -56,7 +56,8 @@ class Outliner:
     def outline(self, call: Call) -> Block:
         block = Block(call.path)
         sizes = [n for each, _ in call.walk() for n in self.sizes.get(each, [])]
-        nodes = [*call.steps, *sizes]
+        # A step that was only measured is dead if its size is now read elsewhere.
+        nodes = [*filter(self.live.__contains__, call.steps), *sizes]
         if call.path:
             inside = set(nodes)
             block.inputs = self._inputs(call, nodes, inside)
@@ -73,8 +74,9 @@ class Outliner:
         writer = _Writer(block, self.paths)
         for item in call.items:
             if isinstance(item, Call):
-                writer.add_call(self.outline(item))
-            else:
+                if not self.live.isdisjoint(item.steps):
+                    writer.add_call(self.outline(item))
+            elif item in self.live:
                 writer.local(item)
         block.graph.output(tuple(map(writer.local, block.outputs)))
         reorder(block.graph)
