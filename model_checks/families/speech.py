@@ -111,15 +111,14 @@ def whisper(path):
         sounds, sampling_rate=16000, return_tensors="pt"
     ).input_features
     start = [50258, 50259, 50359, 50363]  # transcribe English, without timestamps
+    texts = torch.tensor([start] * 2), torch.tensor([[*start, 440, 1702, 6292]])
     feeds = [
         {
-            "input_features": features[:2],
-            "decoder_input_ids": torch.tensor([start] * 2),
-        },
-        {
-            "input_features": features[2:],
-            "decoder_input_ids": torch.tensor([[*start, 440, 1702, 6292]]),
-        },
+            "input_features": x,
+            "decoder_input_ids": ids,
+            "decoder_attention_mask": torch.ones_like(ids),
+        }
+        for x, ids in zip(features.split(2), texts, strict=True)
     ]
-    axes = {"input_features": BATCH, "decoder_input_ids": TEXT}
+    axes = dict.fromkeys(feeds[0], TEXT) | {"input_features": BATCH}
     return export(path, net, feeds, ["logits"], axes=axes)

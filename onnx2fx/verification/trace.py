@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from onnx2fx.graph.nodes import all_nodes, info
 from onnx2fx.graph.program import Program
+from onnx2fx.ops.custom import CustomOp
 from onnx2fx.verification.oracle import Feeds, Oracle
 
 MEMORY_BUDGET = 4 * 2**30
@@ -48,7 +49,8 @@ def random_values(program: Program) -> list[str]:
     drawn = {
         node.meta.get("source")
         for node in all_nodes(program.graph)
-        if node.meta.get("random")
+        # Custom operators have the mark only so that their calls are never merged.
+        if node.meta.get("random") and not isinstance(node.target, CustomOp)
     }
     return [
         name

@@ -1,0 +1,40 @@
+"""The command line. The exit status is 1 if a check failed; a skip is not a failure."""
+
+import argparse
+import sys
+import textwrap
+import time
+
+from model_checks import fitness
+from model_checks.families import CHECKS
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m model_checks.fitness", description=fitness.__doc__
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all")
+    parser.add_argument("--backend", default="aot_eager", help="for torch.compile")
+    parser.add_argument(
+        "--only", action="append", choices=fitness.STEPS, help="may be repeated"
+    )
+    arguments = parser.parse_args(argv)
+    if unknown := [name for name in arguments.names if name not in CHECKS]:
+        parser.error(f"no check is called {unknown[0]!r}")
+    failed = False
+    for name in arguments.names or sorted(CHECKS):
+        start = time.process_time()
+        result = fitness.run(CHECKS[name], arguments.backend, arguments.only)
+        if "compile" in (arguments.only or fitness.STEPS):
+            result.save()
+        facts = filter(None, [result.compiles, f"{time.process_time() - start:.0f} s"])
+        print(f"{result.status:8}{name:26}{', '.join(facts)}")
+        for reason in filter(None, [*result.problems, result.skipped]):
+            print(textwrap.indent(reason, " " * 8))
+        sys.stdout.flush()
+        failed |= bool(result.problems)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

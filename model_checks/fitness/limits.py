@@ -1,0 +1,17 @@
+"""What some models can't do, and why."""
+
+# These are compiled without `fullgraph`.
+GRAPH_BREAKS = {
+    **dict.fromkeys(("silero_vad", "silero_vad_op15"), "branches on data, LSTM"),
+    **dict.fromkeys(("kokoro", "kokoro_quantized"), "predicted length, LSTM"),
+    "kokoro_encoder": "LSTM",
+    "piper": "predicted length",
+    "xfeat_sparse": "number of keypoints",
+    "yolov8n_nms": "NonMaxSuppression",
+}
+
+# In these, some parameters get no gradient. Nor would they in the original.
+NO_GRADIENT: dict[str, str] = {}
+
+# Their activations outgrow float16, so they are run in bfloat16 alone.
+OVERFLOWS_FLOAT16: set[str] = set()
