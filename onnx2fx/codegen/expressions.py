@@ -10,7 +10,7 @@ from torch import fx
 
 from onnx2fx.codegen import literals
 from onnx2fx.graph import containers
-from onnx2fx.graph.nodes import DEVICE, info
+from onnx2fx.graph.nodes import DEVICE, info, op_name
 
 
 class Binding(IntEnum):
@@ -53,6 +53,7 @@ _BINARY: dict[Any, tuple[str, Binding]] = {
     operator.pow: ("**", Binding.POWER),
 }
 _UNARY: dict[Any, str] = {operator.neg: "-", operator.invert: "~"}
+_FILLS = frozenset("masked_fill where full full_like clamp pad tensor".split())
 _CASTS = {torch.int64: "long", torch.int32: "int", torch.bool: "bool"}
 
 
@@ -151,6 +152,8 @@ class Renderer:
         base = self.outer(self.node.args[0], Binding.ATOM)
         if name == "size" and len(args) == 1:
             return f"{base}.shape[{self.value(args[0]).text}]"
+        if name == "to" and args == (torch.float32,) and info(self.node).pinned:
+            return f"{base}.float()"
         if (
             name == "to"
             and len(args) == 1
@@ -158,12 +161,9 @@ class Renderer:
             and not self.node.kwargs
         ):
             return f"{base}.{_CASTS[args[0]]}()"
-        if name in ("permute", "transpose") and info(self.node).rank == 2:
-            if args in ((1, 0), (-1, -2), (-2, -1)) or (name, args) == (
-                "transpose",
-                (0, 1),
-            ):
-                return f"{base}.T"
+        swaps = name == "transpose" and args in ((0, 1), (1, 0), (-1, -2), (-2, -1))
+        if info(self.node).rank == 2 and (swaps or (name, args) == ("permute", (1, 0))):
+            return f"{base}.T"
         return self._call(f"{base}.{name}", args)
 
     def _binary(self, symbol: str, binding: Binding) -> tuple[str, Binding]:
@@ -179,7 +179,7 @@ class Renderer:
 
     def _plain_number(self, value: Any) -> Any:
         """`1 - x` for `1.0 - x`, where x is a float tensor anyway."""
-        whole = isinstance(value, float) and value % 1 == 0 and 0 < abs(value) < 1e6
+        whole = isinstance(value, float) and value % 1 == 0 and 0 < abs(value) < 6e4
         return (
             int(value)
             if whole and self._float_dtype(self.node.all_input_nodes)
@@ -198,13 +198,27 @@ class Renderer:
         if value is DEVICE:
             return self.context.device()
         if isinstance(value, torch.dtype):
-            return self.context.dtype(value)
+            return self._dtype(value)
         if isinstance(value, float) and abs(value) > 6e4:
             dtype = self._float_dtype([self.node, *self.node.all_input_nodes])
             if dtype and abs(value) == torch.finfo(dtype).max:
                 end = "min" if value < 0 else "max"
-                return f"torch.finfo({self.context.dtype(dtype)}).{end}"
+                return f"torch.finfo({self._dtype(dtype)}).{end}"
+            if dtype and self._overflows_half(value, dtype):
+                pick, end = ("max", "min") if value < 0 else ("min", "max")
+                limit = f"torch.finfo({self._dtype(dtype)}).{end}"
+                return f"{pick}({literals.constant(value)}, {limit})"
         return literals.constant(value)
+
+    def _dtype(self, dtype: torch.dtype) -> str:
+        return str(dtype) if info(self.node).pinned else self.context.dtype(dtype)
+
+    def _overflows_half(self, value: float, dtype: torch.dtype) -> bool:
+        """Whether this is a mask's "infinity", such as -1e9, that `.half()` breaks."""
+        name = op_name(self.node)
+        masks = name in _FILLS or (value < 0 and name in ("mul", "add"))
+        large = torch.finfo(torch.float16).max < abs(value) < torch.finfo(dtype).max
+        return masks and large and self._dtype(dtype) != str(dtype)
 
     @staticmethod
     def _float_dtype(nodes: list[fx.Node]) -> torch.dtype | None:

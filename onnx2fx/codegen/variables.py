@@ -60,6 +60,8 @@ class Variables:
             free = was_tensor and role not in self.live
             return role if free else self.fresh(role, known)
         free_streams = (name for name in _STREAMS if self.fresh(name, known) == name)
+        if node.meta.get("peer"):
+            return self._numbered("x", known)
         if name := hints.describe(node) if lasting else next(free_streams, ""):
             return self.fresh(name, known)
         return self._numbered("x", known)
@@ -74,6 +76,7 @@ class Variables:
             name
             for name, known in reversed(self.held.items())
             if known.is_tensor and known.dtype and dtype in (None, known.dtype)
+            if not (dtype and known.pinned)
         ]
         return iter(sorted(found, key=lambda name: name != "x"))
 
@@ -86,8 +89,12 @@ def suggestion(node: fx.Node) -> str | None:
 
 
 def foresee(graph: fx.Graph) -> None:
-    """Call the steps towards `q` `q` too, back to the layer that they start from."""
+    """Note what values will become: steps towards `q`, or one of a row of peers."""
     for node in reversed(graph.nodes):
+        steps = [n for n in node.all_input_nodes if n.op.startswith("call")]
+        if len(steps) >= 3 and len({(n.op, n.target) for n in steps}) == 1:
+            for step in steps:
+                step.meta["peer"] = True
         ends = {
             None
             if user.op == "call_module"

@@ -68,7 +68,7 @@ def slice_(
 
 
 def _forward_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> slice:
-    """The shortest slice for these bounds; of the flipped axis if `step` is negative."""
+    """The shortest slice for these bounds; of the flipped axis if going backwards."""
     if step < 0:
         start, end, step = -1 - start, -1 - end, -step
         # ONNX moves a start that is too low to the first element; Python drops it.

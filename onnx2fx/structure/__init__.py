@@ -50,7 +50,7 @@ def design(program: Program, flat: bool) -> Layout:
     root, owners = _outline(graph, flow, reachable, owners)
     tree = Tree.of(owners.members, root)
     for path, module in reversed(list(tree.walk())):
-        if module.calls:
+        if module.calls and not flat:
             loops.roll(module, is_root=not path)
     kinds = make_classes(tree)
     naming.name_classes(kinds, scopes.class_names)

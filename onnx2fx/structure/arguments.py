@@ -18,7 +18,7 @@ def name_shared_values(root: Block) -> None:
     blocks = sorted(root.walk(), key=lambda block: -len(block.path))[:-1]
     makers = {node: block.path for block in blocks for node in block.outputs}
     takers = Counter(node for block in blocks for node in block.inputs)
-    for block in blocks + [root]:
+    for block in [*blocks, root]:
         for node in block.graph.nodes:
             outer = node.meta.get("outer")
             if takers[outer] > 3 and hints.is_shared(outer) and not hints.noun(outer):

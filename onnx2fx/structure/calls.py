@@ -103,7 +103,7 @@ class _Grouper:
         return [steps[a:b] for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
 
     def _hoist(self, steps: list[fx.Node]) -> list[fx.Node]:
-        """Give the parent what later siblings use too, such as a mask. Keep the rest."""
+        """Give the parent what siblings use too, such as a mask. Keep the rest."""
         inside, free = set(steps), set[fx.Node]()
         for node in steps:
             needs = [n for n in self.flow.needs[node] if n in inside]

@@ -126,10 +126,10 @@ def _argument_sizes(modules: list[_Module]) -> dict[Any, tuple[fx.Node, int]]:
     for index, node in enumerate(calls[0][0]):
         shapes = [{info(inputs[index]).shape for inputs in each} for each in calls]
         single = [shape for each in shapes if len(each) == 1 and (shape := each.pop())]
-        if info(node).is_tensor and len(single) == len(modules):
-            if len(set(map(len, single))) == 1:
-                for axis, column in enumerate(zip(*single, strict=True)):
-                    found.setdefault(column, (node, axis))
+        alike = len(single) == len(modules) and len(set(map(len, single))) == 1
+        if alike and info(node).is_tensor:
+            for axis, column in enumerate(zip(*single, strict=True)):
+                found.setdefault(column, (node, axis))
     return found
 
 

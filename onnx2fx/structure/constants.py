@@ -5,17 +5,6 @@ from torch import fx
 
 from onnx2fx.graph.coerce import numbers_in
 from onnx2fx.graph.nodes import DEVICE, stored
-from onnx2fx.reader.stored import Stored
-
-_MAX_ITEMS = 4
-_WRITABLE = {
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
-    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8),
-}
-
-
-def is_literal(data: Stored) -> bool:
-    return not data.learned and data.numel <= _MAX_ITEMS and data.dtype in _WRITABLE
 
 
 def write_out(node: fx.Node) -> fx.Node:

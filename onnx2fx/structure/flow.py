@@ -76,7 +76,7 @@ def depth_first(
     for root in roots:
         stack: list[tuple[fx.Node, Any]] = [(root, iter(needs(root)))]
         while stack:
-            node, operands = stack[-1]
+            operands = stack[-1][1]
             if pending := next((n for n in operands if n not in order), None):
                 stack.append((pending, iter(needs(pending))))
             else:
@@ -85,7 +85,7 @@ def depth_first(
 
 
 def reorder(graph: fx.Graph) -> None:
-    """Put each chain of steps just before its user, and size reads after their tensor."""
+    """Put each chain of steps just before its user, and sizes after their tensor."""
     output = graph.output_node()
     shared = [
         node

@@ -1,5 +1,6 @@
 """Names that say what a value or a member is, for when the file gives none."""
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,6 @@ _NOUNS = {
     "arange": "positions",
     "cos": "cos",
     "sin": "sin",
-    "softmax": "weights",
     "mean": "mean",
     "var": "variance",
     "sum": "total",
@@ -52,7 +52,7 @@ def noun(node: fx.Node) -> str | None:
     if origin.meta.get("noun") in _NOUNS.values():
         found = origin.meta["noun"]
     if dtype == torch.bool:
-        return "mask"
+        return "condition" if info(node).rank == 0 else "mask"
     return found or ("indices" if dtype in (torch.int64, torch.int32) else None)
 
 
@@ -103,6 +103,11 @@ def layer_attribute(layer: Layer, call: fx.Node) -> str:
 
 
 def tensor_attribute(data: Stored, user: fx.Node) -> str:
+    if op_name(user).startswith(("quantization.", "packing.")):
+        names = inspect.signature(user.target).parameters  # type: ignore[arg-type]
+        for name, operand in zip(names, user.args, strict=False):
+            if name != "x" and _holds(operand, data):
+                return name
     if data.dtype == torch.bool:
         return "mask"
     if not data.dtype.is_floating_point:
@@ -131,13 +136,15 @@ def _host_name(node: fx.Node) -> str:
         return names[axis] if names and isinstance(axis, int) else "size"
     if node.op == "placeholder":
         return str(node.meta.get("name", "size"))
-    reads = [
-        n
-        for n in node.all_input_nodes
-        if op_name(n) == "size" or n.op == "placeholder" or "noun" in n.meta
-    ]
-    names = {describe(n) for n in reads if info(n).host}
-    return names.pop() if len(names) == 1 else "size"
+    while len(node.all_input_nodes) == 1 and info(node.all_input_nodes[0]).host:
+        node = node.all_input_nodes[0]
+        if (
+            len(node.all_input_nodes) != 1
+            or op_name(node) == "size"
+            or "noun" in node.meta
+        ):
+            return describe(node)
+    return "size"
 
 
 def _axis_names(shape: Shape) -> tuple[str, ...]:
@@ -157,6 +164,6 @@ def _declared_name(dim: Sym) -> str | None:
     members = dim.atom.broadcast_of if dim.atom else ()
     for candidate in (dim, *sorted(members, key=lambda member: member.ages)):
         name = candidate.name or ""
-        if re.fullmatch(r"[A-Za-z][A-Za-z_ ]{0,23}", name):
+        if re.fullmatch(r"[A-Za-z][A-Za-z_ ]{1,23}", name):
             return identifier(snake_case(name))
     return None

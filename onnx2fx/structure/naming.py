@@ -38,6 +38,8 @@ def _class_name(kind: Kind, recorded: Mapping[Path, str]) -> str:
     paths = [tree.calls[0].path for tree in kind.instances]
     names = Counter(recorded.get(path) or _from_path(path) for path in paths)
     [(name, count)] = names.most_common(1)
+    if name in _GENERIC and len(kind.definition.members) == 1:
+        name = _from_contents(kind) if "Conv" in _from_contents(kind) else name
     if name and 2 * count > len(paths):
         return identifier(name[0].upper() + name[1:], "Block")
     # `down_blocks`, `up_blocks` and `mid_block` have their last word in common.

@@ -12,7 +12,7 @@ from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import bodies, info, layer, placeholders, results, stored
 from onnx2fx.structure import hints
 from onnx2fx.structure.calls import Call
-from onnx2fx.structure.flow import Flow, depth_first, reorder
+from onnx2fx.structure.flow import Flow, depth_first, reorder, weights
 from onnx2fx.structure.layout import Member, Path
 from onnx2fx.structure.paths import is_below
 
@@ -93,13 +93,22 @@ class Outliner:
                     data and is_below(self.paths[data], call.path)
                 ):
                     found.setdefault(_identity(operand), operand)
-        return sorted(found.values(), key=self._place)
-
-    def _place(self, node: fx.Node) -> tuple[int, ...]:
-        """The main stream comes first, then what layers share, then sizes."""
-        learned = node in self.flow.learned
-        shared = learned and hints.is_shared(node)
-        return info(node).host, not learned, shared, self.inputs.get(node, -1)
+        inputs = list(found.values())
+        if not call.path[-1].isdigit() and all(n in self.inputs for n in inputs):
+            return sorted(inputs, key=self.inputs.__getitem__)
+        # The main stream, which the first layer takes; then what layers share; then sizes.
+        first = [node for node in call.steps if weights(node)][:1]
+        stream = set(
+            depth_first(first, lambda n: n.all_input_nodes if n in inside else ())
+        )
+        return sorted(
+            inputs,
+            key=lambda n: (
+                info(n).host,
+                n not in stream,
+                n not in stream and hints.is_shared(n),
+            ),
+        )
 
 
 def _identity(node: fx.Node) -> object:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import fx
 
+from onnx2fx.graph.coerce import is_literal
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import (
     all_nodes,
     info,
     layer,
+    op_name,
     remove_dead_code,
     stored,
 )
@@ -102,8 +104,10 @@ def make_layers(graph: fx.Graph, scopes: Scopes) -> dict[Member, Path]:
     for node in list(all_nodes(graph)):
         if (data := stored(node)) and data not in claimed:
             path = original_path(data)
-            if constants.is_literal(data) and len(path or ()) < 2:
-                user = next(iter(node.users))
+            user = next(iter(node.users))
+            # Each layer has its own scales, and would differ from the rest in code.
+            calibrated = op_name(user).startswith("quantization.")
+            if is_literal(data) and len(path or ()) < 2 and not calibrated:
                 scopes.of[constants.write_out(node)] = scopes.of.get(user, ())
             elif path:
                 known[data] = path
@@ -164,11 +168,12 @@ def place_layers(
 ) -> Owners:
     """Everything with a known path keeps it; other layers join their callers."""
     owners = Owners()
-    modules = {level for scope in scopes.values() for level in scope}
+    modules = {(), *(level for scope in scopes.values() for level in scope)}
     for member, path in known.items():
-        if isinstance(member, Stored) and path[-1].isdigit():
-            if not member.learned or path[:-1] in modules or len(path) == 1:
-                path = (*path[:-1], f"item_{path[-1]}")
+        # Only a ParameterList can hold a tensor under an index.
+        indexed = isinstance(member, Stored) and path[-1].isdigit()
+        if indexed and (path[:-1] in modules or not getattr(member, "learned", False)):
+            path = (*path[:-1], f"item_{path[-1]}")
         if owners.is_free(path) and not (
             isinstance(member, Stored) and path in modules
         ):

@@ -109,9 +109,9 @@ class _Chooser:
                 or 0 in base.value
             ):
                 continue
-            if (hole.role, base.role) == ("padding", "kernel_size"):
-                if hole.value == tuple(value // 2 for value in base.value):
-                    return Size(parameter, over=2)
+            halves = hole.value == tuple(value // 2 for value in base.value)
+            if halves and (hole.role, base.role) == ("padding", "kernel_size"):
+                return Size(parameter, over=2)
             ratios = set(map(Fraction, hole.value, base.value))
             if related and base.role == "width" and len(ratios) == 1:
                 times, over = ratios.pop().as_integer_ratio()

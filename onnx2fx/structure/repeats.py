@@ -145,7 +145,7 @@ class _Finder:
     def name(
         self, stretch: _Stretch, shift: int, scope: Scope, scopes: dict[fx.Node, Scope]
     ) -> None:
-        """Give scopes to the blocks in a copy of `stretch` that lies `shift` further."""
+        """Give scopes to the blocks in the copy of `stretch` that is `shift` later."""
         runs: list[list[_Stretch]] = []
         for part in sorted(stretch.parts, key=lambda part: part.start):
             if runs and self._feeds(runs[-1][-1], part):

@@ -67,5 +67,6 @@ def of_node(
         tuple(map(meta.get, ("path", "range", "times", "every"))),
         (known.dtype, known.host, known.containers, len(known.parts or ())),
         known.rank if shows_rank else None,
+        known.pinned,
         tuple(map(of_graph, bodies(node))),
     )

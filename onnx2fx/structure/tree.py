@@ -100,7 +100,7 @@ class _Writer:
             self.assignments.insert(position, ((*path, name), new))
 
     def items(self, tree: Tree, path: Path) -> list[New | Repeat]:
-        """Indices that the export lost hold an Identity, so that the rest keep theirs."""
+        """An Identity fills each index that was lost, so that the rest keep theirs."""
         made = [
             self._new(tree.children[name], (*path, name))
             if name in tree.children
@@ -111,7 +111,7 @@ class _Writer:
         items: list[New | Repeat] = []
         for new, run in itertools.groupby(made):
             count = len(list(run))
-            # A short run among its own kind is a coincidence, which other instances lack.
+            # A short run among its own kind is a coincidence that others may lack.
             is_run = count > 3 or 1 < count == kinds[new.target]
             items += [Repeat(new, count)] if is_run else [new] * count
         return items
@@ -167,7 +167,7 @@ def _new_layer(layer: Layer) -> New:
 
 @cache
 def defaults(cls: type[nn.Module]) -> dict[str, Any]:
-    """Each constructor parameter's default; `inspect.Parameter.empty` if it has none."""
+    """Each constructor parameter's default, or `inspect.Parameter.empty`."""
     # The recurrent layers hide their signature behind `*args`.
     source = nn.RNNBase if issubclass(cls, nn.RNNBase) else cls
     parameters = inspect.signature(source).parameters

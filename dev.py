@@ -1,0 +1,70 @@
+"""Runs the example, the tests or the checks, in a virtual environment of its own.
+
+    python dev.py example        convert a small model, run it, and compare
+    python dev.py test [ARG...]  the tests; arguments go to pytest
+    python dev.py lint           ruff on all code, mypy on the source
+    python dev.py models [ARG...]  checks on real models; see docs/models.md
+
+Needs nothing but Python 3.11 or newer. The environment is `.venv`, beside this file.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def commands(task: str, arguments: list[str]) -> list[list[str]]:
+    match task:
+        case "example":
+            return [["examples/quickstart.py", *arguments]]
+        case "test":
+            return [["-m", "pytest", *(arguments or ["-n", "auto", "-q"])]]
+        case "lint":
+            return [
+                ["-m", "ruff", "check"],
+                ["-m", "ruff", "format", "--check"],
+                ["-m", "mypy"],
+            ]
+        case "models":
+            return [["-m", "model_checks", *(arguments or ["run", "--quick"])]]
+    return []
+
+
+def set_up() -> None:
+    """Install the checkout, unless that was done for this `pyproject.toml`."""
+    receipt = ENVIRONMENT / "installed.txt"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if receipt.exists() and receipt.read_text() == wanted:
+        return
+    print(f"Installing into {ENVIRONMENT}; this takes a few minutes.", file=sys.stderr)
+    if not PYTHON.exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    run(["-m", "pip", "install", "--quiet", "--editable", ".[dev]"])
+    receipt.write_text(wanted)
+
+
+def run(arguments: list[str]) -> None:
+    if status := subprocess.call([PYTHON, *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("onnx2fx needs Python 3.11 or newer.")
+    steps = commands(sys.argv[1], sys.argv[2:]) if len(sys.argv) > 1 else []
+    if not steps:
+        sys.exit(__doc__)
+    set_up()
+    for step in steps:
+        run(step)
+
+
+if __name__ == "__main__":
+    main()
