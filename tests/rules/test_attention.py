@@ -188,3 +188,33 @@ def test_layers_share_one_mask():
     body = SCORES + MASKS["added"] + PLAIN + second
     model = attention(body, QKV + ", bool[B, 1, 1, N] m", "y2", low=LOWEST)
     assert calls(model, feeds(m=FLAGS)) == {"where": 1, SDPA: 2}
+
+
+def test_a_softmax_in_wider_precision():
+    body = """u = MatMul(q, t) w = Cast<to=1>(u) s = Softmax(w) p = Cast<to=10>(s)
+        y = MatMul(p, v)"""
+    model = attention(KEYS + body, QKV.replace("float", "float16"))
+    halves = {name: x.astype(np.float16) for name, x in feeds().items()}
+    # A few steps of float16, whose spacing near 1 is 1e-3.
+    assert calls(model, halves, rtol=4e-3, atol=4e-3) == {SDPA: 1}
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 4), (5, 4), (5, 2)],
+        [(2, 3, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4)],
+        [(1, 1, 3, 4), (2, 3, 5, 4), (2, 3, 5, 4)],
+        [(1, 3, 3, 4), (1, 3, 5, 4), (2, 3, 5, 4)],
+        [(2, 1, 3, 3, 4), (2, 2, 1, 5, 4), (2, 2, 1, 5, 6)],
+    ],
+)
+def test_operands_that_broadcast(shapes):
+    given = {n: randn(*s, seed=ord(n)) for n, s in zip("qkv", shapes, strict=True)}
+    inputs = ", ".join(f"float{list(x.shape)} {name}" for name, x in given.items())
+    *batch, rows, columns = range(len(shapes[0]))
+    body = f"""t = Transpose<perm={[*batch, columns, rows]}>(k) u = MatMul(q, t)
+        a = Where(m, zero, low) z = Add(u, a)"""
+    model = attention(body + GUARDED, inputs + ", bool[3, 1] m", low=-np.inf)
+    mask = np.array([[True], [False], [True]])
+    assert calls(model, given | {"m": mask}) == {SDPA: 1}
