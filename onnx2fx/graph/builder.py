@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -30,6 +30,10 @@ class Builder:
         self.integers: dict[Sym, fx.Node] = {}
         self.origins: dict[Sym, tuple[fx.Node, int]] = {}
         self.warnings: list[str] = parent.warnings if parent else []
+        # Given each ONNX node and its inputs; returns the inputs to use instead.
+        self.adapt: Callable[..., Any] | None = parent.adapt if parent else None
+        self.root: Builder = parent.root if parent else self
+        self.folded_bytes = 0  # counted in the root
 
     @contextmanager
     def activate(self) -> Iterator[Builder]:

@@ -8,9 +8,11 @@ import torch
 from torch import fx
 
 from onnx2fx.graph import dims
+from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import MAX_HOST_ITEMS, fixed
 from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.values import Host, Tensor, Value
+from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
 
 MAX_FOLDED_ITEMS = 2**20
@@ -26,6 +28,8 @@ def fold(
         return outputs
     total = sum(value.numel for value in given if isinstance(value, Stored))
     limit = min(max(total, MAX_HOST_ITEMS), MAX_FOLDED_ITEMS)
+    if active().root.folded_bytes > MAX_FOLDED_BYTES:
+        limit = MAX_HOST_ITEMS
     for tensor in tensors:
         shape = dims.static(tensor.shape)
         if shape is None or math.prod(shape) > limit or not tensor.info.is_tensor:
@@ -53,5 +57,6 @@ def _folded(tensor: Tensor, known: dict[fx.Node, Any]) -> Stored:
         return tensor.stored
     with torch.no_grad():
         result = Stored.of(evaluate(tensor.node, known))
+    active().root.folded_bytes += result.numel * result.dtype.itemsize
     result.narrow = tensor.info.narrow
     return result

@@ -8,6 +8,7 @@ MAX_CALL_DEPTH = 64
 MAX_SUBGRAPH_DEPTH = 30  # protobuf itself parses little more
 MAX_RANK = 64
 MAX_SPARSE_BYTES = 2**31  # all sparse tensors together, once they are dense
+MAX_FOLDED_BYTES = 2**28  # for each pass that folds; the rest is computed when run
 MAX_FIELDS = 5_000_000  # nodes, tensors and the like in one protobuf message
 
 

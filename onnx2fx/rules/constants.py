@@ -10,6 +10,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import bodies, info, op_name, stored
+from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
 from onnx2fx.rules.views import axis_order, is_reshape
@@ -23,9 +24,13 @@ _LIGHT = frozenset([*_SOURCES, *_GROWING, "to", "triu", "tril"])
 
 def fold_constants(graph: fx.Graph) -> None:
     worth: dict[fx.Node, bool] = {}  # of each constant node: would folding save work?
+    size = 0
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if all(operand in worth for operand in inputs) and _may_fold(node):
+            size += _bytes(node)
+            if size > MAX_FOLDED_BYTES:
+                break
             worth[node] = _does_work(node) or any(worth[n] for n in inputs)
     known: dict[fx.Node, Any] = {}
     # From the end, so that only the values that the rest needs are stored.
@@ -55,6 +60,12 @@ def _may_fold(node: fx.Node) -> bool:
     if node.meta.get("random") or bodies(node) or is_mutated(node):
         return False
     return bool(op_name(node)) and not is_in_place(node)
+
+
+def _bytes(node: fx.Node) -> int:
+    known = info(node)
+    items = math.prod(dims.static(known.shape) or ())
+    return items * (known.dtype or torch.float32).itemsize
 
 
 def _may_be_quantised(data: Stored) -> bool:
