@@ -20,6 +20,9 @@ def _flag(help: str) -> bool:
 class Options:
     flat: bool = _flag("print one class with one forward, not a tree of modules")
     explicit_broadcast: bool = _flag("spell out every broadcast with expand()")
+    free_batch: bool = _flag(
+        "accept a batch, in a model that was exported for one item"
+    )
     dequantize: bool = _flag("turn a quantised model into a trainable float one")
     plugin: Sequence[str | os.PathLike[str]] = field(
         default=(),

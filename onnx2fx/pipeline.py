@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from onnx2fx.batching import free_batch
 from onnx2fx.codegen import Printed, print_file
 from onnx2fx.dequantize import dequantize
 from onnx2fx.graph.program import Program
@@ -34,10 +35,13 @@ def to_program(model: Model, options: Options) -> Program:
     """One flat FX graph of torch calls, simplified and fused."""
     load_plugins(options.plugin)
     model, warnings = dequantize(model) if options.dequantize else (model, [])
-    program = lower(model)
-    program.warnings.extend(warnings)
-    rewrite(program, options)
-    return program
+
+    def finish(program: Program) -> Program:
+        program.warnings.extend(warnings)
+        rewrite(program, options)
+        return program
+
+    return free_batch(model, finish) if options.free_batch else finish(lower(model))
 
 
 def translate(model: Model, title: str, options: Options) -> Translation:

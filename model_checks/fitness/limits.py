@@ -11,7 +11,9 @@ GRAPH_BREAKS = {
 }
 
 # In these, some parameters get no gradient. Nor would they in the original.
-NO_GRADIENT: dict[str, str] = {}
+NO_GRADIENT = {
+    "silero_vad": "each sampling rate has a network of its own",
+}
 
 # Their activations outgrow float16, so they are run in bfloat16 alone.
 OVERFLOWS_FLOAT16: set[str] = set()

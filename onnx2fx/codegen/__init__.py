@@ -33,7 +33,9 @@ def load(
     """Build the model, with the weights beside this file by default, in eval mode."""
     with torch.device("meta"):
         model = Model()
-    state = load_file(weights or Path(__file__).with_suffix(".safetensors"))
+    path = weights or Path(__file__).with_suffix(".safetensors")
+    # A checkpoint may be overwritten while it is in use, so it is read, not mapped.
+    state = load_file(path, backend="pread" if weights else "mmap")
     model.load_state_dict(state, assign=True)
     return model.to(device=device, dtype=dtype).eval()
 '''

@@ -15,6 +15,20 @@ from onnx2fx.reader.dtypes import shortest
 from onnx2fx.reader.stored import Stored
 
 MAX_HOST_ITEMS = 64
+_MAX_LITERAL_ITEMS = 4
+_WRITABLE = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8),
+}
+
+
+def is_literal(data: Stored) -> bool:
+    """Whether this is written into the code, and not into the weights file."""
+    return (
+        not data.learned
+        and data.numel <= _MAX_LITERAL_ITEMS
+        and data.dtype in _WRITABLE
+    )
 
 
 def as_tensor(value: Value) -> Tensor:

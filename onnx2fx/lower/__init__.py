@@ -1,9 +1,13 @@
 """Stage 2: each ONNX node becomes `torch.fx` nodes."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from torch import fx
 
 from onnx2fx.graph.builder import Builder
 from onnx2fx.graph.coerce import as_tensor
+from onnx2fx.graph.info import Info
 from onnx2fx.graph.program import Program
 from onnx2fx.graph.pruning import prune
 from onnx2fx.graph.types import declared_info
@@ -14,16 +18,21 @@ from onnx2fx.lower.walk import lower_graph
 from onnx2fx.reader.model import Model
 
 
-def lower(model: Model) -> Program:
+def lower(
+    model: Model,
+    types: Sequence[Info] | None = None,
+    adapt: Callable[..., Any] | None = None,
+) -> Program:
+    """`types` replace the inputs' declared ones. For `adapt`, see `Builder`."""
     builder = Builder(fx.Graph())
+    builder.adapt = adapt
     builder.warnings += check_support(model)
     mark_learned(model.graph)
     with builder.activate():
         inputs: list[Value] = []
-        for port in model.graph.inputs:
-            inputs.append(
-                Tensor(builder.placeholder(declared_info(port))).named(port.name)
-            )
+        for index, port in enumerate(model.graph.inputs):
+            known = types[index] if types else declared_info(port)
+            inputs.append(Tensor(builder.placeholder(known)).named(port.name))
         outputs = lower_graph(model.graph, {}, inputs)
         builder.meta = {}
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))

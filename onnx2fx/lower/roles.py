@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
-import torch
-
+from onnx2fx.lower import tables
 from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.stored import Stored
 
@@ -63,7 +62,6 @@ _TABLE_NAME = re.compile(
     r"|(quantized|weight|\d)_scales?$"
 )
 _MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*(\.\d+)?")
-_MAX_INSPECTED_ITEMS = 2**22
 
 
 def mark_learned(graph: Graph) -> None:
@@ -75,7 +73,10 @@ def mark_learned(graph: Graph) -> None:
         for name, stored in each.constants.items():
             if stored.dtype.is_floating_point and stored.dtype.itemsize > 1:
                 found = list(_final_uses(name, uses))
-                stored.learned = not stored.narrow and _is_learned(stored, found)
+                # A quantiser names each scale like its zero point.
+                sibling = f"{name.removesuffix('_scale')}_zero_point"
+                fixed = stored.narrow or (name.endswith("_scale") and sibling in uses)
+                stored.learned = not fixed and _is_learned(stored, found)
 
 
 def _final_uses(name: str, uses: dict[str, list[Use]]) -> Iterator[Use]:
@@ -92,7 +93,7 @@ def _final_uses(name: str, uses: dict[str, list[Use]]) -> Iterator[Use]:
 
 def _is_learned(stored: Stored, uses: list[Use]) -> bool:
     if any(_is_weight_slot(stored, *use) for use in uses):
-        return True
+        return not tables.is_fixed_kernel(stored)
     if not stored.initializer:
         return False
     if all(slot in _SETTING_SLOTS.get(node.op, ()) for node, slot in uses):
@@ -100,11 +101,13 @@ def _is_learned(stored: Stored, uses: list[Use]) -> bool:
     if _TABLE_NAME.search(stored.name):
         return False
     if _PARAMETER_NAME.search(stored.name) and stored.numel > 1:
-        return True
+        return not tables.is_mask(stored)  # a causal mask is often called `bias`
     is_attribute = bool(_MODULE_PATH.fullmatch(stored.name))
     if stored.numel <= 1:
         return is_attribute or stored.name == "logit_scale"
-    return is_attribute or not _looks_computed(stored)
+    if is_attribute:
+        return not tables.is_fixed_kernel(stored)
+    return not tables.looks_computed(stored)
 
 
 def _is_weight_slot(stored: Stored, node: Node, slot: int) -> bool:
@@ -113,15 +116,3 @@ def _is_weight_slot(stored: Stored, node: Node, slot: int) -> bool:
         return is_table and not _TABLE_NAME.search(stored.name.replace("Constant", ""))
     qualified = _WEIGHT_SLOTS.get(f"{node.domain}.{node.op}")
     return slot in (qualified or _WEIGHT_SLOTS.get(node.op, ()))
-
-
-def _looks_computed(stored: Stored) -> bool:
-    """Whether the values are a mask or a grid, which training never produces."""
-    if stored.numel > _MAX_INSPECTED_ITEMS:
-        return False
-    values = stored.read().double()
-    if not values.isfinite().all() or values.min() <= -1e4:
-        return True
-    # An untrained bias or scale is all zeros or all ones.
-    uniform = len(stored.shape) == 1 and bool((values == values[0]).all())
-    return not uniform and torch.equal((values * 2).round(), values * 2)

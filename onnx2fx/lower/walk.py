@@ -48,6 +48,8 @@ def _lower_named(node: Node, values: Values) -> None:
     """Lower `node`, and make any failure say which node it was."""
     try:
         inputs = [values[name] if name else None for name in node.inputs]
+        if adapt := active().adapt:
+            inputs = adapt(node, inputs)
         outputs = _lower(node, inputs, values)
         for index, name in enumerate(node.outputs):
             output = outputs[index] if index < len(outputs) else None

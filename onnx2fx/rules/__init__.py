@@ -18,6 +18,7 @@ from onnx2fx.rules import (
 from onnx2fx.rules.broadcasting import spell_out_broadcasts
 from onnx2fx.rules.constants import fold_constants
 from onnx2fx.rules.engine import Rules
+from onnx2fx.rules.precision import pin_positions
 from onnx2fx.rules.sharing import separate_stored, share_subexpressions
 from onnx2fx.rules.weights import adopt_layouts
 
@@ -51,3 +52,4 @@ def rewrite(program: Program, options: Options) -> None:
         share_subexpressions(graph)
         attention.present_operands(graph)
         separate_stored(graph)
+    pin_positions(program.graph)
