@@ -78,7 +78,7 @@ def _explain(
     }
     sources = random_values(program)
     random = downstream(graph, sources)
-    values = {name: value for name, value in values.items() if name not in random}
+    traced, values = values, {k: v for k, v in values.items() if k not in random}
 
     def follow(steer: bool) -> tuple[Guide, list[str]]:
         guide = Guide(values, quantised, trial.tolerance, steer)
@@ -101,6 +101,12 @@ def _explain(
     if wrong:
         node = next(node for node in graph.nodes if sources[0] in node.outputs)
         note = f"{node} draws random numbers, so the outputs can't be compared"
+        if traced.keys() >= set(sources):
+            # Given onnxruntime's draws, the lowerings after them can be checked too.
+            guide = Guide(traced, quantised, trial.tolerance, steer=True)
+            faults = wrongly_lowered(program, trial.feeds, guide)
+            if blamed := next((name for name in faults if name not in sources), None):
+                return failed, blamed
         if values:
             note += "; the values that don't depend on them agree"
         return noted(note, status="random"), None

@@ -18,7 +18,7 @@ from onnx2fx.reader.dtypes import ONNX_TYPES
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model
-from onnx2fx.reader.protos import all_tensors
+from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.tensors import from_numpy
 
 Feeds = Mapping[str, Any]
@@ -62,6 +62,7 @@ class Oracle:
         """Intermediate values. Those inside subgraphs are out of reach."""
         proto, folder = self._proto()
         _inline_functions(proto, self.model)
+        _seed_random_ops(proto)
         reachable = {name for node in proto.graph.node for name in node.output}
         names = [name for name in names if name in reachable]
         if not names:
@@ -138,6 +139,17 @@ def _run(session: Any, names: Sequence[str] | None, feeds: Feeds) -> list[Any]:
         raise OracleError(f"onnxruntime can't run the model: {reason}") from error
     # One at a time, so that there are never two copies of them all.
     return [to_torch(values.pop(0)) for _ in range(len(values))]
+
+
+def _seed_random_ops(proto: onnx.ModelProto) -> None:
+    """So that values from several sessions belong together."""
+    for index, node in enumerate(all_nodes(proto)):
+        if not node.domain and onnx.defs.has(node.op_type):
+            seed = onnx.defs.get_schema(node.op_type).attributes.get("seed")
+            is_drawing = seed and (node.op_type != "Dropout" or len(node.input) == 3)
+            if is_drawing and all(each.name != "seed" for each in node.attribute):
+                value = index if node.op_type == "Dropout" else float(index)
+                node.attribute.append(onnx.helper.make_attribute("seed", value))
 
 
 def _inline_functions(proto: onnx.ModelProto, model: Model) -> None:

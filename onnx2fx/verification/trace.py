@@ -33,7 +33,7 @@ def trace(
     ]
     names = list(dict.fromkeys(names))
     passes = max(1, math.ceil(size / MEMORY_BUDGET))
-    values = {}
+    values: dict[str, torch.Tensor] = {}
     for index in range(passes):
         part = oracle.values(names[index::passes], feeds)
         part = {name: value for name, value in part.items() if torch.is_tensor(value)}

@@ -230,6 +230,17 @@ def test_a_fault_beside_a_random_op_still_fails(plant):
     assert onnx2fx.verify(parse(NOISY)).first_divergence.node == "wave"
 
 
+@pytest.mark.parametrize("budget", [10**9, 20])
+def test_a_fault_after_a_random_op_still_fails(plant, monkeypatch, budget):
+    monkeypatch.setattr(trace, "MEMORY_BUDGET", budget)
+    model = parse("""g (float[9] x) => (y) {
+        n = RandomNormalLike(x)  a = Tanh(n)  ["wave"] y = Cos(a)
+    }""")
+    assert onnx2fx.verify(model).status == "random"
+    plant("Cos", lambda x: call(torch.sinh, x))
+    assert onnx2fx.verify(model).first_divergence.node == "wave"
+
+
 def test_external_data_is_read_through_links(tmp_path, plant):
     """The layout of the Hugging Face cache. Files over 2 GB take the same route."""
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
