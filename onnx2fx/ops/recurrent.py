@@ -240,7 +240,7 @@ def _layer(
     builder = active()
     while builder.parent:
         builder = builder.parent
-    key = (cell.cls, *arguments.items(), *(recipe.key for recipe in known))
+    key = (cell.helper, *arguments.items(), *(recipe.key for recipe in known))
     layers = _LAYERS.setdefault(builder, {})
     return layers.setdefault(key, Layer(cell.cls, arguments, tensors))
 

@@ -69,6 +69,8 @@ def describe(node: fx.Node) -> str:
         return str(node.meta.get("noun") or _host_name(node))
     if "sequence" in known.containers:
         return "tensors"
+    if known.containers:
+        return "optional"
     if known.parts is not None:
         return "state"
     path = node.meta.get("last") or node.meta.get("path", ())
