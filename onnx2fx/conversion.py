@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnx2fx import pipeline, plugins
-from onnx2fx.errors import OutputError, UnsupportedError, about
+from onnx2fx.errors import OutputError, about
 from onnx2fx.ops.registry import CUSTOM
 from onnx2fx.options import Options
+from onnx2fx.output.importing import compiled
 from onnx2fx.output.origin import origin
 from onnx2fx.output.pair import Pair
 from onnx2fx.output.paths import readable
@@ -25,8 +26,9 @@ class Conversion:
 
 def title(source: Source) -> str:
     """What the generated docstring calls the model."""
-    is_path = isinstance(source, str | os.PathLike)
-    return readable(Path(source).name) if is_path else "model.onnx"
+    if isinstance(source, str | os.PathLike):
+        return readable(Path(source).name)
+    return "model.onnx"
 
 
 def convert_to(
@@ -53,7 +55,7 @@ def convert_to(
             entries["warnings"] = str(len(translation.warnings))
         if pair.holds(translation.code, entries):
             return Conversion(False, translation.warnings)
-        _check_compiles(translation.code)
+        compiled(translation.code)  # never write what can't be imported
         pair.write(translation, entries, progress)
         return Conversion(True, translation.warnings)
 
@@ -66,13 +68,3 @@ def _protect_source(source: Source, model: Model, pair: Pair) -> None:
     for output in filter(os.path.exists, (pair.module, pair.weights)):
         if any(map(output.samefile, inputs)):
             raise OutputError(f"{output} is part of the model itself; write elsewhere")
-
-
-def _check_compiles(code: str) -> None:
-    """Python has limits of its own, such as 20 nested loops."""
-    try:
-        compile(code, "model.py", "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise UnsupportedError(
-            f"Python can't compile the generated code ({error.msg}); simplify the model"
-        ) from error

@@ -157,9 +157,10 @@ def _counts(outcomes: Sequence[Outcome]) -> dict[str, int]:
 
 
 def _weights_bytes(outcome: Outcome) -> int | None:
+    if not outcome.written:
+        return None
     try:
-        path = weights_beside(outcome.job.module) if outcome.written else None
-        return path and path.stat().st_size
+        return weights_beside(outcome.job.module).stat().st_size
     except OSError:
         return None
 

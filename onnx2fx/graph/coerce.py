@@ -15,6 +15,7 @@ from onnx2fx.reader.dtypes import shortest
 from onnx2fx.reader.stored import Stored
 
 MAX_HOST_ITEMS = 64
+_MAX_LISTED_ITEMS = 2**16
 _MAX_LITERAL_ITEMS = 4
 _WRITABLE = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
@@ -105,7 +106,10 @@ def as_numbers(value: Value) -> tuple[Any, ...] | HostList:
     if tensor.dim_at(0) == 0:
         return ()
     dtype = _host_dtype(tensor.dtype)
-    return host_list("tolist", tensor, length=tensor.dim_at(0), dtype=dtype)
+    length = tensor.dim_at(0)
+    if isinstance(length, int) and length > _MAX_LISTED_ITEMS:
+        length = dims.fresh()  # lowerings do work for each item that they know of
+    return host_list("tolist", tensor, length=length, dtype=dtype)
 
 
 Coercion = Callable[[Value], Any]

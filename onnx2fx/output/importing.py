@@ -4,12 +4,22 @@ import hashlib
 import linecache
 import sys
 from collections.abc import Mapping
-from types import ModuleType
+from types import CodeType, ModuleType
 
 import torch
 from torch import nn
 
+from onnx2fx.errors import UnsupportedError
 from onnx2fx.reader.stored import Stored
+
+
+def compiled(code: str, filename: str = "model.py") -> CodeType:
+    try:
+        return compile(code, filename, "exec", dont_inherit=True)
+    except SyntaxError as error:  # Python has limits too, such as 20 nested loops
+        raise UnsupportedError(
+            f"Python can't compile the generated code ({error.msg}); simplify the model"
+        ) from error
 
 
 def import_source(code: str) -> ModuleType:
@@ -20,7 +30,7 @@ def import_source(code: str) -> ModuleType:
         # Tracebacks, `inspect` and torch.compile all look the source up here.
         lines = code.splitlines(keepends=True)
         linecache.cache[module.__file__] = (len(code), None, lines, module.__file__)
-        exec(compile(code, module.__file__, "exec"), module.__dict__)
+        exec(compiled(code, module.__file__), module.__dict__)
         sys.modules[name] = module
     return sys.modules[name]
 

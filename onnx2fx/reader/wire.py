@@ -29,7 +29,7 @@ _NESTED = {
     "attribute": {5: "tensor", 6: "graph"},
 }
 # Packed floats and doubles have the same bytes as `raw_data`.
-_PLAIN_FIELDS = {
+_PLAIN_FIELDS: dict[int, int] = {
     **dict.fromkeys((T.FLOAT, T.COMPLEX64), T.FLOAT_DATA_FIELD_NUMBER),
     **dict.fromkeys((T.DOUBLE, T.COMPLEX128), T.DOUBLE_DATA_FIELD_NUMBER),
 }

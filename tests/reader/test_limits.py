@@ -14,8 +14,8 @@ from tests.support import check, parse, randn
 HEADER = '<domain: "com.microsoft", opset_import: ["" : 18, "com.microsoft" : 1]>'
 
 
-def capped(function):
-    cap = memory("VmData") + 2**29
+def capped(function, room=2**29):
+    cap = memory("VmData") + room
     assert in_child(function, DATA=cap, CPU=30) == 0
 
 
@@ -152,6 +152,9 @@ HUGE = {
     "Pad": "r = Reshape(one, ones)  p = Concat<axis = 0>(size, size)  y = Pad(r, p)",
     "OneHot": "y = OneHot(one, far, ones)",
     "HannWindow": "y = HannWindow(far)",
+    "Loop": 'y = Loop(far, "", one) <body = b (i, c, v) => (c, w) { w = Add(v, i) }>',
+    "SplitToSequence": "r = Range(one, far, one)  y = SplitToSequence(r)",
+    "Shape": "r = Range(one, far, one)  z = Reshape(one, r)  y = Shape(z)",
     "Concat": "c0 = Identity(size)"
     + "".join(f"  c{i + 1} = Concat<axis = 0>(c{i}, c{i})" for i in range(40))
     + "  y = Identity(c40)",
@@ -173,3 +176,21 @@ def test_huge_constants_are_not_folded(tmp_path, op):
         assert result.weights_path.stat().st_size < 2**24
 
     capped(convert)
+
+
+@linux_only
+@pytest.mark.parametrize("doublings", [17, 19])
+def test_many_small_folds_do_not_add_up(tmp_path, doublings):
+    body = [f"c{i + 1} = Concat<axis = 0>(c{i}, c{i})" for i in range(doublings)]
+    body += [f"c{i + 1} = Sin(c{i})" for i in range(doublings, 600)]
+    model = parse(f"g () => (c600) <double[2] c0 = {{1, 2}}> {{ {' '.join(body)} }}")
+    expected = torch.tensor([1.0, 2.0], dtype=torch.float64)
+    for _ in range(doublings, 600):
+        expected = expected.sin()
+
+    def convert():
+        # The two passes that fold may each use up their share.
+        result = onnx2fx.convert(model, tmp_path)
+        torch.testing.assert_close(load_written(result.module_path)()[-2:], expected)
+
+    capped(convert, 3 * limits.MAX_FOLDED_BYTES)
