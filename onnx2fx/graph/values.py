@@ -29,7 +29,10 @@ from onnx2fx.graph.scalars import (
 from onnx2fx.reader.stored import Stored
 
 
-def _operators(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+_Operator = Callable[[Any, Any], "Tensor"]
+
+
+def _operators(function: Callable[[Any, Any], Any]) -> tuple[_Operator, _Operator]:
     return (
         lambda self, other: call(function, self, other),
         lambda self, other: call(function, other, self),

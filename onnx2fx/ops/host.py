@@ -129,6 +129,15 @@ def _on_whole(function: Callable[..., Any], *operands: Host) -> Host | None:
     return _each(apply, *operands)
 
 
+def _may_overflow(*operands: Host) -> bool:
+    """Whether a constant is so large that torch must compute, which wraps around."""
+    if operands[0].dtype not in _INTEGERS:
+        return False
+    limit = math.isqrt(torch.iinfo(operands[0].dtype).max)
+    items = (item for operand in operands for item in operand.items.flat)
+    return any(isinstance(item, int) and abs(item) > limit for item in items)
+
+
 _WHOLE_OPS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -141,6 +150,8 @@ _WHOLE_OPS: dict[str, Callable[..., Any]] = {
 @host_op(*_WHOLE_OPS)
 def whole_arithmetic(*operands: Host, node: Node) -> Host | None:
     if len(operands) != (1 if node.op == "Neg" else 2):
+        return None
+    if node.op in ("Add", "Sub") and _may_overflow(*operands):
         return None
     return _on_whole(_WHOLE_OPS[node.op], *operands)
 
@@ -159,7 +170,7 @@ def mul(a: Host, b: Host) -> Host | None:
         small = max(abs(numerator), denominator) <= 256
         return x * numerator / denominator if small else None
 
-    return _each(multiply, a, b)
+    return None if _may_overflow(a, b) else _each(multiply, a, b)
 
 
 @host_op("Div")
