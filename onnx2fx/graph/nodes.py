@@ -9,6 +9,7 @@ A node's `meta` holds:
     layer    for `call_module`: the `Layer`
     bodies   for control flow: the nested graphs (see `control`)
     random   true if two evaluations differ
+    unshared true if it must not be merged with an equal node
     name     a suggestion for its variable
 """
 

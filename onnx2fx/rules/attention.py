@@ -275,7 +275,6 @@ def present_operands(graph: fx.Graph) -> None:
         if op_name(node) != "scaled_dot_product_attention":
             continue
         operands: list[Any] = list(node.args[:3])
-        node.meta.setdefault("name", "attended")
         for operand, name in zip(operands, "qkv", strict=True):
             if op_name(operand) and operands.count(operand) == 1:
                 operand.meta.setdefault("name", name)

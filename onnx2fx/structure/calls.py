@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import networkx
@@ -80,30 +80,42 @@ class _Grouper:
         children = []
         for path, steps in groups.items():
             for part in self._split(steps):
-                if kept := self._hoist(part):
+                if kept := self._hoist(part, set(part).__contains__):
                     children.append(Call(path, kept))
         return children
 
     def _split(self, steps: list[fx.Node]) -> list[list[fx.Node]]:
         """A module whose weights are all used n times over was called n times."""
-        marks = [i for i, node in enumerate(steps) if self.weights[node]]
-        used = [self.weights[steps[i]] for i in marks]
-        count = math.gcd(*Counter(tuple(each) for each in used).values())
+        weighted = [node for node in steps if self.weights[node]]
+        used = [tuple(self.weights[node]) for node in weighted]
+        count = math.gcd(*Counter(used).values())
         if count < 2 or used != used[: len(used) // count] * count:
             return [steps]
-        period, tail = len(marks) // count, len(steps) - marks[-1]
+        period = len(used) // count
+        # What the first call makes for all the others is part of none.
+        second = self.flow.position[weighted[period]]
+        inside = set(steps)
+        steps = self._hoist(
+            steps, lambda user: user in inside and self.flow.position[user] < second
+        )
+        marks = [i for i, node in enumerate(steps) if self.weights[node]]
         position = [self.flow.position[node] for node in steps]
-        cuts = [0]
+        cuts, tail = [0], len(steps) - marks[-1]
         for last, first in zip(
             marks[period - 1 :: period], marks[period::period], strict=False
         ):
             between = range(last + 1, first + 1)
-            gaps = [i for i in between if position[i] > position[i - 1] + 1]
+            gaps = [i for i in between if self._is_gap(position[i - 1], position[i])]
             cuts.append(gaps[0] if len(gaps) == 1 else min(last + tail, first))
         return [steps[a:b] for a, b in zip(cuts, [*cuts[1:], len(steps)], strict=True)]
 
-    def _hoist(self, steps: list[fx.Node]) -> list[fx.Node]:
-        """Give the parent what siblings use too, such as a mask. Keep the rest."""
+    def _is_gap(self, before: int, after: int) -> bool:
+        return not self.flow.learned.isdisjoint(self.flow.steps[before + 1 : after])
+
+    def _hoist(
+        self, steps: list[fx.Node], is_own: Callable[[fx.Node], bool]
+    ) -> list[fx.Node]:
+        """Give the parent what other calls use too, such as a mask. Keep the rest."""
         inside, free = set(steps), set[fx.Node]()
         for node in steps:
             needs = [n for n in self.flow.needs[node] if n in inside]
@@ -114,7 +126,7 @@ class _Grouper:
         lifted: set[fx.Node] = set()
         for node in reversed(steps):
             users = self.flow.users(node) if node in free else []
-            if node in lifted or len({user in inside for user in users}) == 2:
+            if node in lifted or len(set(map(is_own, users))) == 2:
                 lifted.update([node], (n for n in self.flow.needs[node] if n in inside))
         for node in lifted:
             self.levels[node].clear()

@@ -132,7 +132,11 @@ def _roll_chain(chain: list[fx.Node], tree: Tree) -> None:
     if whole and len(chain[0].args) == 1 and not container.calls:
         container.sequential = True
         _replace(chain, "call_module", "block", chain[0].args, path=path[:-1])
-    elif whole and indices[-1] == len(indices) - 1:
+    elif (
+        whole
+        and indices[-1] == len(indices) - 1
+        and (path[:-1] or len(chain) >= _MIN_TRIPS)
+    ):
         _replace_with_loop(chain, path=path[:-1], range=(0, 0))
     elif not container.has_class and len(container.indices) == len(container.children):
         start = 0

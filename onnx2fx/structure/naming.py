@@ -53,7 +53,7 @@ def _from_path(path: Path) -> str:
     if words[-1:] == ["self"] and len(words) > 1:
         return f"Self{camel_case(words[-2])}"
     word = re.sub(r"_?\d+$", "", words[-1]) if words else ""
-    if _VAGUE.fullmatch(singular(word)):
+    if _VAGUE.fullmatch(singular(word)) or "".join(path[-2:]).isdigit():
         return ""
     if path[-1].isdigit():
         listed = singular(word) != word or word.endswith(("layer", "block", "stage"))
@@ -70,7 +70,7 @@ def _from_contents(kind: Kind) -> str:
     ]
     own = [op_name(node) for node in block.graph.nodes]
     attentions = sum(op_name(node) == ATTENTION for node in nodes)
-    if len(block.path) == 1 and len(kind.instances) == 1 and len(layers) > 12:
+    if block.path == ("model",):
         return "Network"
     if attentions:
         is_layer = attentions <= 2 and sum("Norm" in name for name in layers) >= 2
@@ -85,6 +85,10 @@ def _from_contents(kind: Kind) -> str:
         return "ConcatBlock"
     if convolutions := sum("Conv" in name for name in layers):
         return "ConvBlock" if convolutions == 1 else "ConvStack"
+    if not layers and any("norm" in name for name in own):
+        return "Norm"
+    if layers == ["Linear"] and {"chunk", "mul"} <= set(own):
+        return "GatedLinear"
     return "MLP" if layers.count("Linear") > 1 else "Block"
 
 

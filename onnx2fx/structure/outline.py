@@ -96,7 +96,7 @@ class Outliner:
         inputs = list(found.values())
         if not call.path[-1].isdigit() and all(n in self.inputs for n in inputs):
             return sorted(inputs, key=self.inputs.__getitem__)
-        # The main stream, which the first layer takes; then what layers share; then sizes.
+        # First the main stream, which the first layer takes; last what layers share.
         first = [node for node in call.steps if weights(node)][:1]
         stream = set(
             depth_first(first, lambda n: n.all_input_nodes if n in inside else ())

@@ -18,7 +18,9 @@ MODULE_ATTRIBUTES = frozenset(dir(nn.ModuleList()))
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,2}")
 _DOTTED = re.compile(r"\w+(\.\w+)+")
-_MADE_UP = re.compile(r"\d+|(val|const|tensor|scalar|permute|t|_)\w*?\d*|\w+_\d+", re.I)
+_MADE_UP = re.compile(
+    r"(val|const(ant)?|tensor|scalar)(_\w*)?\d*|_\w*|\w+_\d+|.\d*", re.I
+)
 
 Item = TypeVar("Item")
 

@@ -10,13 +10,13 @@ from functools import lru_cache
 
 from torch import fx
 
-from onnx2fx.graph.nodes import all_nodes, info, stored
+from onnx2fx.graph.nodes import all_nodes, info, op_name, stored
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure import paths
 from onnx2fx.structure.flow import Flow, members
 from onnx2fx.structure.identifiers import identifier, snake_case, unique
-from onnx2fx.structure.layers import as_stateless_layer
+from onnx2fx.structure.kinds import ACTIVATIONS
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import Scope, common_prefix, innermost, is_below
 
@@ -241,27 +241,22 @@ def _inherit(scopes: dict[fx.Node, Scope], flow: Flow) -> None:
         later = [following.get(user, ()) for user in flow.users(node)]
         following[node] = scopes.get(node) or (common_prefix(later) if later else ())
     recorded = set(scopes)
-    lists = {
-        level[:-1]
-        for scope in scopes.values()
-        for level in scope
-        if level[-1].isdigit()
-    }
     entered: defaultdict[fx.Node, set[Path]] = defaultdict(set)
     for node in flow.steps:
         if node not in recorded:
-            scope = _between(node, scopes, following[node], flow, recorded, entered)
-            # Only a layer can end a Sequential.
-            while (
-                scope
-                and scope[-1] in lists
-                and scope[-1] not in following[node]
-                and not as_stateless_layer(node)
-            ):
-                scope = scope[:-1]
-            scopes[node] = scope
+            scopes[node] = _between(
+                node, scopes, following[node], flow, recorded, entered
+            )
         for operand in node.all_input_nodes:
             entered[operand].update(scopes[node])
+    # A module ends with an activation or a sum. What comes later is its caller's.
+    for node in reversed(flow.steps):
+        if node not in recorded and op_name(node) not in (*ACTIVATIONS, "add"):
+            shared = [
+                common_prefix([scopes[node], scopes.get(u, ())])
+                for u in flow.users(node)
+            ]
+            scopes[node] = max(shared, key=len, default=())
 
 
 def _between(

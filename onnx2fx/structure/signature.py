@@ -7,9 +7,10 @@ from torch import fx
 
 from onnx2fx.graph.nodes import bodies, info, op_name
 
-# Calls whose positive integers, after the first argument, are all sizes.
-_SIZED = frozenset("reshape view expand repeat split layer_norm rms_norm".split())
-_FILLS = frozenset(["zeros", "ones"])
+# Calls whose positive integers are all sizes.
+_SIZED = frozenset("reshape view expand repeat zeros ones layer_norm rms_norm".split())
+# Those where only the second argument holds sizes.
+_SIZED_ONCE = frozenset(["split", "pad"])
 
 
 def map_sizes(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any, ...]:
@@ -26,8 +27,8 @@ def map_sizes(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any, ...]:
         return tuple(map(on_key, key)) if isinstance(key, tuple) else key
 
     name, args = op_name(node), node.args
-    if name in _SIZED or name in _FILLS:
-        sized = 2 if name == "split" else len(args)
+    if name in _SIZED or name in _SIZED_ONCE:
+        sized = 2 if name in _SIZED_ONCE else len(args)
         return (*map(on_size, args[:sized]), *args[sized:])
     if name == "unflatten":
         return (*args[:2], *map(on_size, args[2:]))
