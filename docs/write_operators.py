@@ -30,6 +30,7 @@ see [custom operators](custom-ops.md).
 | Dropout in an inference graph | Becomes `nn.Dropout`, which is active after `train()`. Its mask output stays all true |
 | Clip without a bound | Leaves infinities as they are |
 | ReduceMax or ReduceMin along a fixed axis whose size turns out to be 0 | Raises an error. An axis that is declared empty gives the infinity that ONNX asks for |
+| Reshape to a size that is computed from shapes and turns out to be 0 | Takes it as 0, not as "copy the input's size", so it raises an error unless the tensor is empty |
 | TopK | Sorts the whole axis, because `torch.topk` doesn't break ties by index |
 | LogSoftmax | Calls a helper, because torch's rounds a result near 0 to exactly 0 |
 | uint16, uint32, uint64 and 8-bit floats | Compute in a dtype that torch has kernels for, and convert back |
