@@ -4,9 +4,13 @@ import torch
 from onnx import TensorProto as T
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.graph.coerce import as_host
+from onnx2fx.graph.evaluate import evaluate
+from onnx2fx.graph.values import Tensor, Value, call
+from onnx2fx.ops import host
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES, bit_width, torch_dtype
+from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime import casts
 
 # The bits of the exponent and of the mantissa.
@@ -52,8 +56,16 @@ def cast(
 @op("CastLike")
 def cast_like(
     x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
-) -> Tensor:
-    return cast(x, to=elem_type(like), saturate=saturate, round_mode=round_mode)
+) -> Value:
+    y = cast(x, to=elem_type(like), saturate=saturate, round_mode=round_mode)
+    # Only the type of `like` matters, so a number can stay one.
+    if x.host and (numbers := host.cast(x.host, to=elem_type(like))):
+        return numbers
+    if x.stored and as_host(x):
+        result = Stored.of(evaluate(y.node, {}))
+        result.narrow = y.info.narrow
+        return result
+    return y
 
 
 @op("BitCast")

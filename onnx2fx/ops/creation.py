@@ -59,8 +59,9 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     if whole and isinstance(step, int):
         return _whole_range(first, stop, step, dtype)
     result = call(creation.stepped_range, first, stop, step, dtype, DEVICE)
-    known = fixed((first, stop, step))
-    return result.typed(dtype, [known and max(math.ceil((stop - first) / step), 0)])
+    if fixed((first, stop, step)) is None:
+        return result.typed(dtype, [None])
+    return result.typed(dtype, [max(math.ceil((stop - first) / step), 0)])
 
 
 def _exact_number(value: Value) -> Any:

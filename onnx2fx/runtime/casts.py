@@ -17,7 +17,7 @@ def truncate_to_bits(x: Tensor, bits: int, signed: bool) -> Tensor:
 def wrap_to_bits(x: Tensor, bits: int, signed: bool) -> Tensor:
     """Keep the low `bits` of each integer, held in 8 bits."""
     offset = 2 ** (bits - 1) if signed else 0
-    wrapped = ((x.long() + offset) & (2**bits - 1)) - offset
+    wrapped: Tensor = ((x.long() + offset) & (2**bits - 1)) - offset
     return wrapped.to(torch.int8 if signed else torch.uint8)
 
 
@@ -25,7 +25,7 @@ def round_to_bits(x: Tensor, mantissa_bits: int, smallest_normal: float) -> Tens
     """Round to a shorter mantissa, with ties to even. The exponent has no top."""
     magnitude = x.detach().abs().clamp(smallest_normal, 2.0**100)
     leading_bit = magnitude / (2 * torch.frexp(magnitude).mantissa)
-    step = leading_bit / 2**mantissa_bits
+    step: Tensor = leading_bit / 2**mantissa_bits
     return (x / step).round() * step
 
 

@@ -216,3 +216,10 @@ def test_the_lowest_float_is_a_valid_literal(op, elem_type):
     inputs = [np.array([False, True])] * (op == "Where") + [x, lowest]
     model, feeds = single(op, *inputs, fixed=[len(inputs) - 1])
     check(model, feeds, expected=[[np.array([lowest, 2], dtype)]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", ["Add", "Mul"])
+def test_arithmetic_on_sizes_wraps_around(op):
+    model, feeds = single(op, ints(7), ints(2**63 - 2), fixed=[1])
+    compute_from_sizes(model, feeds, "x0")
+    check(model, feeds)

@@ -89,3 +89,18 @@ def test_opset_1_names_the_type():
 
 def test_a_cast_to_the_same_type_prints_nothing():
     assert "return x0\n" in code_of(single("Cast", randn(2), to=T.FLOAT)[0])
+
+
+def test_numbers_cast_like_a_tensor_stay_numbers():
+    model = parse(
+        """g (float[N] x) => (y) {
+            two = Constant <value_int = 2> ()
+            factor = CastLike(two, x)
+            size = Size(x)
+            count = CastLike(size, x)
+            doubled = Mul(x, factor)
+            y = Div(doubled, count)
+        }"""
+    )
+    check(model, {"x": randn(3)})
+    assert "torch.tensor" not in code_of(model)

@@ -1,0 +1,83 @@
+"""onnx's node tests on other devices: fake CUDA always, and real ones where present.
+
+By default a seeded sample of the cases runs; `--long` or `-k` runs them all.
+"""
+
+import zlib
+
+import onnx
+import pytest
+import torch
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_map_only
+
+import onnx2fx
+from model_checks.fitness import devices
+from tests.conformance import suite
+from tests.conformance.expected_failures import REFUSED
+from tests.conformance.test_onnx_suite import all_cases
+from tests.support import assert_same, to_torch
+
+SAMPLE_ONE_IN = 12
+
+# A size or a branch depends on their data, even when all their settings are fixed.
+READ_THEIR_DATA = set("If Loop".split())
+NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def pytest_generate_tests(metafunc):
+    config = metafunc.config
+    complete = config.getoption("--long") or config.getoption("keyword")
+    runs = [
+        pytest.param(case, variant, id=name)
+        for case in all_cases(config)
+        for variant in (suite.as_given, suite.initializers)
+        if case.name not in REFUSED and suite.applies(variant, case)
+        for name in [f"{case.name}-{variant.__name__}"]
+        if complete or zlib.crc32(name.encode()) % SAMPLE_ONE_IN == 0
+    ]
+    metafunc.parametrize(("case", "variant"), runs)
+
+
+def test_runs_on_any_device(case, variant):
+    given, expected = case.data_sets[0]
+    model, inputs = variant(case.model(), given)
+    module, inputs = onnx2fx.load(model), to_torch(inputs)
+    found = devices.watch(module, inputs)
+    assert not found.unplaced
+    assert not found.cpu_only
+    has_float64 = asks_for_float64(model, given, expected)
+    assert has_float64 or not found.float64
+    if len(inputs) == 1 and not READ_THEIR_DATA & {n.op_type for n in model.graph.node}:
+        assert not found.host_reads
+    try:
+        devices.run_on_fake_cuda(module, inputs)
+    except NEEDS_DATA:
+        assert found.host_reads
+    for device in devices.real_devices():
+        if not (case.random or (device == "mps" and has_float64)):
+            check_on(device, module, inputs, case)
+
+
+def asks_for_float64(model, given, expected):
+    wide = torch.float64, torch.complex128
+    casts = (a.i for n in model.graph.node for a in n.attribute if a.name == "to")
+    tensors = devices.tensors_in(to_torch([*given, *expected]))
+    return onnx.TensorProto.DOUBLE in casts or any(t.dtype in wide for t in tensors)
+
+
+@torch.no_grad()
+def check_on(device, module, inputs, case):
+    wanted = module(*inputs)
+    got = module.to(device)(
+        *tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
+    )
+    assert all(y.device.type == device for y in devices.tensors_in(got))
+    got = tree_map_only(torch.Tensor, torch.Tensor.cpu, got)
+    wanted = wanted if isinstance(wanted, tuple) else [wanted]
+    assert_same(got, wanted, rtol=max(case.rtol, 1e-2), atol=max(case.atol, 1e-3))
