@@ -83,6 +83,7 @@ class Editor:
     ) -> str:
         """Add a standard node in the scope of `beside`; return its first output."""
         outputs = outputs or [self.fresh(f"{plain_name(beside.label)}_{op}")]
+        attributes = {k: v for k, v in attributes.items() if v != ()}
         protos = {k: onnx.helper.make_attribute(k, v) for k, v in attributes.items()}
         node = Node(
             plain_name(beside.name), "", op, _OPSET, list(inputs), list(outputs)

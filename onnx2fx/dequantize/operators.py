@@ -128,8 +128,9 @@ def _scaled_product(editor: Editor, node: Node) -> bool:
 def _integer_product(editor: Editor, node: Node, sums: str, scales: Node) -> bool:
     biases = []
     if add := editor.producer(sums, "Add"):
-        sums, bias = add.inputs[0], _float_bias(editor, add.inputs[1], scales)
-        if bias is None or not editor.producer(sums, "ConvInteger"):
+        sums, conv = add.inputs[0], editor.producer(add.inputs[0], "ConvInteger")
+        bias = conv and _float_bias(editor, add.inputs[1], conv, scales)
+        if not bias:
             return False
         biases.append(bias)
     product = editor.producer(sums, "MatMulInteger", "ConvInteger")
@@ -161,7 +162,7 @@ def _detached_bias(editor: Editor, node: Node) -> bool:
     conv = editor.producer(value, "Conv")
     if conv is None or conv.inputs[2:] or not editor.is_new(conv.inputs[1]):
         return False
-    weight, name = editor.constant(conv.inputs[1]), _per_channel(editor, term)
+    weight, name = editor.constant(conv.inputs[1]), _per_channel(editor, term, conv)
     bias = editor.constant(name)
     if not weight or not bias or bias.shape != weight.shape[:1]:
         return False
@@ -169,9 +170,9 @@ def _detached_bias(editor: Editor, node: Node) -> bool:
     return True
 
 
-def _float_bias(editor: Editor, name: str, scales: Node) -> str | None:
+def _float_bias(editor: Editor, name: str, conv: Node, scales: Node) -> str | None:
     """The `bias` of `Cast(Floor(bias / scales))`, laid along the channels."""
-    cast = editor.producer(_per_channel(editor, name), "Cast")
+    cast = editor.producer(_per_channel(editor, name, conv), "Cast")
     floor = cast and editor.producer(cast.inputs[0], "Floor", "Round")
     quotient = floor and editor.producer(floor.inputs[0], "Div")
     if not quotient or quotient.inputs[1:] != scales.outputs:
@@ -180,12 +181,15 @@ def _float_bias(editor: Editor, name: str, scales: Node) -> str | None:
     return quotient.inputs[0] if bias and len(bias.shape) == 1 else None
 
 
-def _per_channel(editor: Editor, name: str) -> str:
-    """The `x` of `Reshape(x, [1, -1, 1, ...])`, or else an empty name."""
+def _per_channel(editor: Editor, name: str, conv: Node) -> str:
+    """The `x` of a `Reshape(x, [1, -1, 1, ...])` that fits `conv`, or nothing."""
     reshape = editor.producer(name, "Reshape")
     shape = reshape and editor.constant(reshape.inputs[-1])
     sizes = shape.read().tolist() if shape else []
-    fits = len(sizes) > 2 and {sizes[0], *sizes[2:]} == {1}
+    weight = editor.constant(conv.inputs[1])
+    fits = (
+        weight and len(sizes) == len(weight.shape) and {*sizes[:1], *sizes[2:]} == {1}
+    )
     return reshape.inputs[0] if reshape and fits else ""
 
 

@@ -19,6 +19,7 @@ _BOUNDED = ("Clip", "Sigmoid", "HardSigmoid", "Softmax", "Tanh")
 _RANGE_KEEPING = (
     *("Identity", "Cast", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"),
     *("Slice", "Split", "Gather", "MaxPool", "AveragePool", "GlobalAveragePool"),
+    "CastLike",
 )
 
 
@@ -53,8 +54,7 @@ def clipped(editor: Editor, quantiser: Node) -> str:
                 _bound(editor, quantiser, b) for b in (low, low + round(width, 1))
             ]
             return editor.add(quantiser, "Clip", [value, *bounds])
-    is_positive = editor.producer(origin, "Relu", "Sigmoid", "HardSigmoid", "Softmax")
-    if (zeros == lowest).all() and not (is_positive or _starts_at_zero(editor, origin)):
+    if (zeros == lowest).all() and not _is_positive(editor, origin):
         return editor.add(quantiser, "Relu", [value])
     return value
 
@@ -69,10 +69,15 @@ def _is_bounded(editor: Editor, name: str) -> bool:
     return editor.producer(name, *_BOUNDED) is not None
 
 
-def _starts_at_zero(editor: Editor, name: str) -> bool:
-    clip = editor.producer(name, "Clip")
-    low = editor.constant(clip.inputs[1]) if clip and clip.inputs[1:] else None
-    return low is not None and float(low.read()) >= 0
+def _is_positive(editor: Editor, name: str, depth: int = 4) -> bool:
+    """Whether the value provably has no negative element."""
+    name = _origin(editor, name)
+    if depth and (node := editor.producer(name, "Add", "Mul", "Concat")):
+        return all(_is_positive(editor, each, depth - 1) for each in node.inputs)
+    if (clip := editor.producer(name, "Clip")) and clip.inputs[1:]:
+        low = editor.constant(_origin(editor, clip.inputs[1]))
+        return low is not None and float(low.read()) >= 0
+    return bool(editor.producer(name, "Relu", "Sigmoid", "HardSigmoid", "Softmax"))
 
 
 def _bound(editor: Editor, quantiser: Node, number: float) -> str:

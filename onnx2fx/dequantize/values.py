@@ -7,6 +7,7 @@ import torch
 
 from onnx2fx.dequantize.editor import Editor, plain_name
 from onnx2fx.dequantize.ranges import clipped, integer_type
+from onnx2fx.errors import InvalidModelError
 from onnx2fx.reader.dtypes import ONNX_TYPES, torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
@@ -74,7 +75,12 @@ def derived(
     owner, key = editor.owner(names[0]), (*sources, variant)
 
     def read(first: torch.Tensor) -> torch.Tensor:
-        return recipe(first, *(each and each.read() for each in others)).to(dtype)
+        try:
+            values = recipe(first, *(each and each.read() for each in others))
+            return values.reshape(tuple(shape)).to(dtype)
+        except (RuntimeError, IndexError) as error:
+            reason = f"the scales of tensor {names[0]!r} don't fit it"
+            raise InvalidModelError(reason) from error
 
     if key not in owner.floats:
         weight = codes.derive(read, tuple(shape), dtype)

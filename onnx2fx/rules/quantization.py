@@ -37,7 +37,8 @@ def dynamic_layer(sums: Tensor, x: Tensor, scale: Any, root: Tensor) -> Tensor |
     function = _LAYERS.get(op_name(sums.node))
     if function is None or not used_once(sums) or x.info.dtype != torch.float32:
         return None
-    codes, weight, x_zero, zero, *_ = *wrap(sums.node.args), None, None
+    operands: list[Any] = [*wrap(sums.node.args), None, None]
+    codes, weight, x_zero, zero = operands[:4]
     if not (_is_part(codes, x, 0) and _is_part(x_zero, x, 2)):
         return None
     if is_number(scale):
@@ -48,8 +49,8 @@ def dynamic_layer(sums: Tensor, x: Tensor, scale: Any, root: Tensor) -> Tensor |
     if not isinstance(scale, Tensor) or (bias is not None and not _is_one(scale)):
         return None
     if bias is None:
-        operands = (scale,) if zero is None else (scale, zero)
-        return call(function, x, weight, *operands, **sums.node.kwargs)
+        coding = (scale,) if zero is None else (scale, zero)
+        return call(function, x, weight, *coding, **sums.node.kwargs)
     if function is not runtime.dynamic_conv:
         return None
     return call(function, x, weight, scale, zero, bias, **sums.node.kwargs)

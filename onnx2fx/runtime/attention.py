@@ -103,7 +103,7 @@ def update_cache(
     `past` is either exactly the earlier rows, or a longer buffer that starts with them.
     """
     past = new[:, :, :0] if past is None else past
-    size = torch.sym_max(total, past.shape[2])
+    size = max(total, past.shape[2])
     start = (lengths.long() - new.shape[2]).clamp(min=0).reshape(-1, 1, 1, 1)
     rows = torch.arange(size, device=new.device)[:, None]
     cache = F.pad(past, (0, 0, 0, size - past.shape[2])).masked_fill(rows >= start, 0)

@@ -11,15 +11,15 @@ def bit_fields(data: Tensor, bits: int, run: int = 1, width: int = 8) -> Tensor:
     Each `run` of words gives all its first fields, then all its second, and so on.
     """
     shifts = torch.arange(0, width, bits, dtype=data.dtype, device=data.device)
-    fields = data.unflatten(-1, (-1, 1, run)) >> shifts[:, None]
-    return (fields & (2**bits - 1)).flatten(-3)
+    fields: Tensor = data.unflatten(-1, (-1, 1, run)) >> shifts[:, None]
+    return (fields & ((1 << bits) - 1)).flatten(-3)
 
 
 def join_digits(digits: Tensor, radix: int, count: int) -> Tensor:
     """Read each `count` items along the last axis as a number, lowest digit first."""
     powers = torch.tensor([radix**i for i in range(count)], device=digits.device)
     digits = F.pad(digits.long(), (0, -digits.shape[-1] % count))
-    return (digits.unflatten(-1, (-1, count)) * powers).sum(dim=-1)
+    return torch.sum(digits.unflatten(-1, (-1, count)) * powers, dim=-1)
 
 
 def split_digits(numbers: Tensor, radix: int, count: int) -> Tensor:

@@ -62,6 +62,7 @@ def test_without_the_option_they_stay_quantised(build, form, tmp_path):
     model = quantised(original, feeds, tmp_path, form)
     module = check(model, feeds)
     assert all(math.prod(shape) == max(shape) for shape in parameters(module))
+    assert "torch.tensor(" not in code_of(model)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +185,38 @@ def test_packed_blocks():
     expected = [[onnx2fx.load(model)(torch.from_numpy(x))]]
     module = check(model, {"x": x}, expected=expected, dequantize=True)
     assert parameters(module) == [(3, 32)]
+
+
+def test_qlinear_operators_and_moves_of_codes():
+    model = parse(
+        """g (float[N, 4, 6, 6] x, bool[6] keep) => (y) {
+            a = QuantizeLinear (x, s, z)
+            b = com.microsoft.QLinearLeakyRelu <alpha = 0.3> (a, s, z, s, z)
+            c = Pad (b, pads, z)
+            d = com.microsoft.QLinearAveragePool <kernel_shape = [3, 3]> (c, s, z, s, z)
+            e, f = Split <axis = 1, num_outputs = 2> (d)
+            g = com.microsoft.QLinearWhere (keep, e, s, z, f, s, z, s, z)
+            h = com.microsoft.QLinearSoftmax <axis = 2, opset = 11> (g, s, z, t, zero)
+            y = com.microsoft.MatMulIntegerToFloat (h, w, t, u, zero, z, bias)
+        }""",
+        s=np.float32(0.03),
+        z=U8(128),
+        t=np.float32(1 / 1024),
+        zero=U8(0),
+        pads=np.int64([0, 0, 1, 1] * 2),
+        w=codes(U8, 6, 3),
+        u=scales(),
+        bias=randn(3) / 100,
+    )
+    feeds = {"x": randn(2, 4, 6, 6).clip(-3, 3), "keep": randn(6) > 0}
+    assert parameters(check_float(model, feeds, 0.02)) == [(3,), (3, 6)]
+
+
+def test_scales_that_dont_fit_name_their_weight():
+    inputs = codes(U8, 4, 6), scales(5)
+    model, _ = single("DequantizeLinear", *inputs, fixed=[0, 1])
+    with pytest.raises(onnx2fx.Error, match="scales of tensor 'x0'"):
+        onnx2fx.load(model, dequantize=True)
 
 
 def test_integer_inputs_and_outputs_keep_their_types():
