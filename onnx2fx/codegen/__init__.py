@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import black
+from black.mode import TargetVersion
 
 from onnx2fx.codegen import preamble
 from onnx2fx.codegen.constructor import constructor
@@ -107,5 +108,5 @@ def _class(owner: ClassDef, lines: list[Line]) -> str:
 def _formatted(source: str) -> str:
     """One definition at a time, so that the helpers and `load` are formatted once."""
     # Black guesses the version from the syntax, which would differ from part to part.
-    mode = black.Mode(target_versions={black.TargetVersion.PY311})
+    mode = black.Mode(target_versions={TargetVersion.PY311})
     return black.format_str(source, mode=mode)

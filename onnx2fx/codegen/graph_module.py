@@ -49,9 +49,13 @@ def _build(member: Member) -> nn.Module | torch.Tensor:
 
 def _place(graph: fx.Graph, device: Any) -> None:
     """Put the node `device` where the graph says `DEVICE`."""
+
+    def resolve(value: Any) -> Any:
+        return device if value is DEVICE else value
+
     for node in graph.nodes:
         node.args, node.kwargs = fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda value: device if value is DEVICE else value
+            (node.args, node.kwargs), resolve
         )
         for body in bodies(node):
             _place(body, device and control.capture(node, body, device))

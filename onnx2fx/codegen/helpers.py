@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType, ModuleType
+from typing import TypeGuard
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Helpers:
                     raise ValueError(f"two helpers are called {name!r}")
 
 
-def is_helper(target: object) -> bool:
+def is_helper(target: object) -> TypeGuard[FunctionType]:
     return isinstance(target, FunctionType) and target.__module__.startswith(
         "onnx2fx.runtime."
     )

@@ -47,7 +47,7 @@ def plan(
 
 
 def _statements(graph: fx.Graph) -> list[Statement]:
-    statements, absorbed = [], set()
+    statements, absorbed = [], set[fx.Node]()
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr") or node in absorbed:
             continue

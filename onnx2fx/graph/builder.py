@@ -86,8 +86,12 @@ class Builder:
                     self.origins[dim] = node, axis
 
     def origin(self, dim: Sym) -> tuple[fx.Node, int] | None:
-        return self.origins.get(dim) or (self.parent and self.parent.origin(dim))
+        return self.origins.get(dim) or (
+            self.parent.origin(dim) if self.parent else None
+        )
 
     def integer(self, dim: Sym) -> fx.Node | None:
         """The host node that already has this value."""
-        return self.integers.get(dim) or (self.parent and self.parent.integer(dim))
+        return self.integers.get(dim) or (
+            self.parent.integer(dim) if self.parent else None
+        )

@@ -50,7 +50,7 @@ def as_tensor(value: Value) -> Tensor:
 def as_host(value: Value) -> Host | None:
     """`value` as Python numbers, if that needs no look at a run-time tensor."""
     if isinstance(value, Tensor):
-        return value.host or (value.stored and as_host(value.stored))
+        return as_host(value.stored) if value.stored else value.host
     if isinstance(value, Host):
         return value
     if value.learned or value.numel > MAX_HOST_ITEMS or value.dtype.is_complex:

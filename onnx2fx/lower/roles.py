@@ -61,6 +61,8 @@ _TABLE_NAME = re.compile(
     r"(_cache[d]?|_output|_grid|_cis|_*\d+)*$"
     r"|(quantized|weight|\d)_scales?$"
 )
+# Tables that are used as if they were a layer's weight.
+_KERNEL_NAME = re.compile(r"(^|[._/])(inv_freq|mel_(basis|filters?)|mel_scale\.fb)$")
 _MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*(\.\d+)?")
 
 
@@ -93,7 +95,7 @@ def _final_uses(name: str, uses: dict[str, list[Use]]) -> Iterator[Use]:
 
 def _is_learned(stored: Stored, uses: list[Use]) -> bool:
     if any(_is_weight_slot(stored, *use) for use in uses):
-        return not tables.is_fixed_kernel(stored)
+        return not (_KERNEL_NAME.search(stored.name) or tables.is_fixed_kernel(stored))
     if not stored.initializer:
         return False
     if all(slot in _SETTING_SLOTS.get(node.op, ()) for node, slot in uses):

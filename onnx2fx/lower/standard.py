@@ -22,7 +22,8 @@ Inputs = Sequence[Value | None]
 
 
 @cache
-def schema(domain: str, op: str, opset: int) -> OpSchema | None:
+def schema(domain: str, op: str, opset: int) -> Any:
+    """An `OpSchema` or None. onnx's type stubs leave out its function bodies."""
     try:
         return onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):

@@ -50,15 +50,19 @@ def looks_computed(stored: Stored) -> bool:
 
 
 def _is_waves(stored: Stored) -> bool:
-    """In a sinusoid, the sum of a sample's neighbours is a fixed multiple of it."""
     count, *rest = [size for size in stored.shape if size != 1] or [1]
     width = math.prod(rest)
     if count < _ROWS or width < _MIN_ITEMS:
         return False
-    # A Fourier basis may scale its first row differently.
-    rows = _head(stored, _ROWS * width).reshape(_ROWS, width)[1:].float()
-    middle, around = rows[1:-1], rows[:-2] + rows[2:]
-    scale, noise = rows.abs().max(), max(1e-4, 8 * torch.finfo(stored.dtype).eps)
+    head = _head(stored, _ROWS * width).reshape(_ROWS, width).float()
+    noise = max(1e-4, 8 * torch.finfo(stored.dtype).eps)
+    # A Fourier basis may scale its first row or column differently.
+    return _are_sinusoids(head[1:], noise) or _are_sinusoids(head.T[1:_ROWS], noise)
+
+
+def _are_sinusoids(rows: torch.Tensor, noise: float) -> bool:
+    """In each column, the sum of a sample's neighbours is a fixed multiple of it."""
+    middle, around, scale = rows[1:-1], rows[:-2] + rows[2:], rows.abs().max()
     misfit = (around[:-1] * middle[1:] - around[1:] * middle[:-1]).abs().max()
     # Constants and ramps fit too, but don't bend.
     bend = (around - 2 * middle).abs().max()

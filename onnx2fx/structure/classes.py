@@ -33,7 +33,7 @@ def make_classes(root: Tree) -> list[Kind]:
     """Each class comes after those that it uses."""
     levels: defaultdict[int, list[Tree]] = defaultdict(list)
     _height(root, levels)
-    kinds = []
+    kinds: list[Kind] = []
     for height in sorted(levels):
         groups: defaultdict[Hashable, list[_Module]] = defaultdict(list)
         for module in map(_Module, levels[height]):

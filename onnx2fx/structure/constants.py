@@ -1,5 +1,7 @@
 """Tiny fixed tensors are written into the code, not into the weights file."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -11,7 +13,7 @@ def write_out(node: fx.Node) -> fx.Node:
     """Replace a `get_attr` node with a call that makes its tensor."""
     data = stored(node)
     assert data
-    keywords = {"dtype": data.dtype, "device": DEVICE}
+    keywords: dict[str, Any] = {"dtype": data.dtype, "device": DEVICE}
     with node.graph.inserting_before(node):
         if data.numel == 0:
             call = node.graph.call_function(torch.zeros, (data.shape,), keywords)

@@ -59,7 +59,7 @@ def as_layer(node: fx.Node) -> Layer | None:
     weights = [stored(operand) for operand in operands]
     if not all(w and w.dtype.is_floating_point and w.numel for w in weights):
         return None
-    args, kwargs = fx.map_arg((node.args[1:], node.kwargs), stored)
+    args, kwargs = fx.map_arg((node.args[1:], node.kwargs), lambda n: n.meta["stored"])
     is_kernel = op_name(node).startswith(("linear", "conv", "embedding"))
     if is_kernel and not any(w and w.learned for w in weights[:1]):
         return None  # a layer would make a fixed table a parameter

@@ -148,7 +148,8 @@ class _Census:
         module = innermost(self.scopes.of.get(node, ()))
         if not module or not self.weights[module] <= {found, *own}:
             return None
-        calls = max(self.uses[module, member] for member in (found, *own)) or 1
+        parts: list[Member] = [found, *own]
+        calls = max(self.uses[module, part] for part in parts) or 1
         loose = own and self.scopes.origin is not Origin.FUNCTIONS
         limit = calls * (_MAX_STEPS_OF_A_LAYER if loose else 1)
         return module if self.steps[module] <= limit else None
@@ -178,7 +179,7 @@ def place_layers(
             isinstance(member, Stored) and path in modules
         ):
             owners.claim(member, path)
-    calls = [(member, node) for node in all_nodes(graph) if (member := layer(node))]
+    calls = [(called, node) for node in all_nodes(graph) if (called := layer(node))]
     owners.name_in(_homes(owners, calls, scopes, hints.layer_attribute))
     return owners
 

@@ -17,7 +17,7 @@ from onnx2fx.graph.nodes import layer, op_name
 from onnx2fx.structure import signature
 from onnx2fx.structure.flow import Flow, depth_first, weights
 from onnx2fx.structure.identifiers import unique
-from onnx2fx.structure.kinds import ACTIVATIONS, is_norm
+from onnx2fx.structure.kinds import ACTIVATIONS, is_norm, layer_name
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import Scope
 
@@ -190,6 +190,6 @@ def _kind(node: fx.Node) -> Hashable:
     settings = called.arguments.items() if called else ()
     return (
         signature.of_node(node, lambda operand: operand.op == "get_attr", True),
-        called and called.cls,
+        layer_name(node),
         tuple((k, repr(v)) for k, v in settings if type(v) not in (int, tuple)),
     )

@@ -155,9 +155,10 @@ def _new_tensor(data: Stored) -> New:
 
 def _new_layer(layer: Layer) -> New:
     """With every setting spelled out, so that `stride=2` and no stride can compare."""
+    cls: type = layer.cls
     arguments = {
         name: default
-        for name, default in defaults(layer.cls).items()
+        for name, default in defaults(cls).items()
         if name in layer.arguments or isinstance(default, int | float)
     }
     for name, value in layer.arguments.items():
@@ -166,7 +167,7 @@ def _new_layer(layer: Layer) -> New:
 
 
 @cache
-def defaults(cls: type[nn.Module]) -> dict[str, Any]:
+def defaults(cls: type) -> dict[str, Any]:
     """Each constructor parameter's default, or `inspect.Parameter.empty`."""
     # The recurrent layers hide their signature behind `*args`.
     source = nn.RNNBase if issubclass(cls, nn.RNNBase) else cls
