@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--update-golden", action="store_true", help="rewrite the golden files"
+    )
     parser.addoption("--long", action="store_true", help="run the exhaustive variants")
 
 

@@ -212,7 +212,7 @@ def _expand_as(x: fx.Node, other: fx.Node) -> Info:
 def _cat(tensors: Any, dim: Any = 0) -> Info | None:
     if isinstance(tensors, fx.Node) or not _literal(dim):
         return None
-    shapes = [shape for tensor in tensors if (shape := info(tensor).shape)]
+    shapes = [known for tensor in tensors if (known := info(tensor).shape)]
     if len(shapes) < len(tensors) or len(set(map(len, shapes))) != 1:
         return Info(_common_dtype(tensors))
     shape: list[Dim] = []

@@ -72,7 +72,7 @@ def _schema_types(domain: str, op: str, opset: int) -> Mapping[str, int]:
         schema = onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return {}
-    return {name: int(each.type) for name, each in schema.attributes.items()}
+    return {name: each.type.value for name, each in schema.attributes.items()}
 
 
 def _name(kind: int) -> str:

@@ -39,10 +39,13 @@ def golden_model(name):
         ("indexing", {"x": randn(3, 4, 6)}),
     ],
 )
-def test_golden_files(name, feeds):
+def test_golden_files(name, feeds, request):
     model = golden_model(name)
     check(model, feeds)
-    assert code_of(model) == (GOLDEN / f"{name}.txt").read_text()
+    path = GOLDEN / f"{name}.txt"
+    if request.config.getoption("--update-golden"):
+        path.write_text(code_of(model))
+    assert code_of(model) == path.read_text()
 
 
 def test_files_pass_black_and_ruff(tmp_path):
