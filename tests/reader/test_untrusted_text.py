@@ -15,7 +15,7 @@ from onnx import helper
 
 import onnx2fx
 from onnx2fx.errors import InternalError
-from tests.files import load_written, point, save
+from tests.files import check_file, load_written, point, save
 from tests.support import assert_same, code_of, randn, run_onnxruntime
 
 # Were any of these to leave its string or comment, it would call `planted`.
@@ -192,3 +192,49 @@ def test_errors_hold_no_control_characters(wording, fault):
         onnx2fx.load(model)
     assert not isinstance(caught.value, InternalError)
     assert str(caught.value).replace("operators:\n", "").isprintable()
+
+
+# Names that mean something to Python, to nn.Module and its containers, or to the file.
+LOADED = """
+    0 1 2 00 -1 ² 99999999999 a a_1 A layers layer weight bias forward training to keys
+    append _modules __class__ __x self super x i _ range len torch nn F math Tensor Path
+    Model Linear load load_file class None in_features T_destination dump_patches
+""".split()
+words = st.sampled_from(LOADED)
+paths = st.lists(words, min_size=1, max_size=3)
+
+
+@given(st.lists(st.tuples(paths, words), min_size=2, max_size=4), words, st.data())
+def test_scopes_that_clash(blocks, input_name, data):
+    style = data.draw(st.sampled_from(["node names", "metadata", "weight names"]))
+    graph = helper.make_graph([], "g", [], [])
+    graph.input.append(helper.make_tensor_value_info(input_name, 1, [2, 8]))
+    value, steps = input_name, ["MatMul", "Tanh", "Mul", "MatMul", "Sin"]
+    for path, kind in blocks * data.draw(st.integers(1, 2)):
+        for op in steps:
+            number, inputs = len(graph.node), [value]
+            if op.endswith("Mul"):
+                leaf = data.draw(st.sampled_from(["weight", kind, f"{kind}.weight"]))
+                name = ".".join([*path, leaf])
+                name += str(number) * any(t.name == name for t in graph.initializer)
+                array = randn(*[8] * (1 + (op == "MatMul")), seed=number) / 2
+                graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+                inputs.append(name)
+            value = f"v{number}"
+            node = graph.node.add(op_type=op, input=inputs, output=[value])
+            if style == "node names":
+                node.name = "/".join(["", *path, f"{op}_{number}"])
+            elif style == "metadata":
+                scopes = [".".join(path[:n]) for n in range(len(path) + 1)]
+                for key, names in {
+                    "name_scopes": [*scopes, value],
+                    "class_hierarchy": [*[kind] * len(scopes), "aten.op.default"],
+                }.items():
+                    node.metadata_props.add(
+                        key=f"pkg.torch.onnx.{key}", value=repr(names)
+                    )
+    graph.output.add(name=value)
+    opsets = [helper.make_opsetid("", 18)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    with tempfile.TemporaryDirectory() as folder:
+        check_file(model, model, Path(folder), {input_name: randn(2, 8)})
