@@ -19,8 +19,8 @@ def ensure_built(check: Check, rebuild: bool = False) -> Path:
     folder = cache.folder("models", check.name)
     if (folder / "model.onnx").exists() and not rebuild:
         return folder
-    python = Path(sys.executable) if check.origin.light else _export_python()
-    packages = [_package(python, pin) for pin in check.origin.packages.split()]
+    python = Path(sys.executable) if check.origin.light else export_python()
+    packages = [package(python, pin) for pin in check.origin.packages.split()]
     search_path = os.pathsep.join(map(str, [cache.CHECKOUT, *packages]))
     _announce(f"building {check.name}")
     # A process each, so that one model's stubs and memory don't reach the next.
@@ -37,7 +37,7 @@ def ensure_built(check: Check, rebuild: bool = False) -> Path:
     return folder
 
 
-def _export_python() -> Path:
+def export_python() -> Path:
     if given := os.environ.get("ONNX2FX_EXPORT_PYTHON"):
         return Path(given)
     folder = cache.folder("environment")
@@ -51,7 +51,7 @@ def _export_python() -> Path:
     return python
 
 
-def _package(python: Path, pin: str) -> Path:
+def package(python: Path, pin: str) -> Path:
     """One package in a folder of its own: several pin an older torch or numpy."""
     folder = cache.folder("packages", pin.replace("==", "-"))
     if not folder.exists():
