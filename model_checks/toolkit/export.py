@@ -41,7 +41,7 @@ def export(path, net, feeds, outputs, call=None, axes=None, dynamo=False, **opti
     torch.onnx.export(
         wrapper,
         args,
-        path,
+        str(path),  # given a Path, it won't write a model over 2 GB
         input_names=names,
         output_names=outputs,
         dynamo=dynamo,
