@@ -3,7 +3,9 @@
     python dev.py example        convert a small model, run it, and compare
     python dev.py test [ARG...]  the tests; arguments go to pytest
     python dev.py lint           ruff on all code, mypy on the source
+    python dev.py wheel          install a built wheel elsewhere, and use it there
     python dev.py models [ARG...]  checks on real models; see docs/models.md
+    python dev.py benchmark [ARG...]  timings; see docs/performance.md
 
 Needs nothing but Python 3.11 or newer. The environment is `.venv`, beside this file.
 """
@@ -32,8 +34,12 @@ def commands(task: str, arguments: list[str]) -> list[list[str]]:
                 ["-m", "ruff", "format", "--check"],
                 ["-m", "mypy"],
             ]
+        case "wheel":
+            return [[".ci/check_wheel.py", *arguments]]
         case "models":
             return [["-m", "model_checks", *(arguments or ["run", "--quick"])]]
+        case "benchmark":
+            return [["-m", "benchmarks", *arguments]]
     return []
 
 
