@@ -1,6 +1,7 @@
 """What a check may ask of the generated file, besides the right outputs."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -70,6 +71,13 @@ def fused(generated: Generated) -> str | None:
 def one_attention_call(generated: Generated) -> str | None:
     count = generated.code.count("scaled_dot_product_attention(")
     return None if count == 1 else f"{count} attention calls, not one"
+
+
+def as_in_the_readme(generated: Generated) -> str | None:
+    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+    [excerpt] = re.findall(r"```python\n(class .*?)```", readme, re.S)
+    stale = [part for part in excerpt.split("\n\n\n") if part not in generated.code]
+    return f"the README's {stale[0].split('(')[0]} is out of date" if stale else None
 
 
 def parameters(count: int) -> Expectation:

@@ -34,9 +34,9 @@ def load(
     """Build the model, with the weights beside this file by default, in eval mode."""
     with torch.device("meta"):
         model = Model()
-    path = weights or Path(__file__).with_suffix(".safetensors")
-    # A checkpoint may be overwritten while it is in use, so it is read, not mapped.
-    state = load_file(path, backend="pread" if weights else "mmap")
+    state = load_file(weights or Path(__file__).with_suffix(".safetensors"))
+    if weights:  # The file is mapped, and a checkpoint may be overwritten while in use.
+        state = {name: tensor.clone() for name, tensor in state.items()}
     model.load_state_dict(state, assign=True)
     return model.to(device=device, dtype=dtype).eval()
 '''
@@ -80,8 +80,9 @@ def print_file(layout: Layout, title: str) -> Printed:
     reserved = frozenset([*names, *_BUILTINS])
     forwards, classes = {}, []
     for owner in layout.classes:
-        inputs, forwards[owner.name] = forward(owner, layout.float_dtype, reserved)
-        classes.append(_class(owner, forwards[owner.name]))
+        if not owner.sequential:
+            inputs, forwards[owner.name] = forward(owner, layout.float_dtype, reserved)
+        classes.append(_class(owner, forwards.get(owner.name, [])))
     used = {
         node.id
         for node in ast.walk(ast.parse("\n".join([*classes, _LOAD])))
@@ -99,7 +100,8 @@ def print_file(layout: Layout, title: str) -> Printed:
 
 
 def _class(owner: ClassDef, lines: list[Line]) -> str:
-    base = "nn.ModuleList" if owner.items else "nn.Module"
+    listed = "nn.Sequential" if owner.sequential else "nn.ModuleList"
+    base = listed if owner.items else "nn.Module"
     method = [" " * line.indent + line.text for line in lines]
     return "\n".join([f"class {owner.name}({base}):", *constructor(owner), *method])
 

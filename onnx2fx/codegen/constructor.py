@@ -18,7 +18,10 @@ def constructor(owner: ClassDef) -> list[str]:
     if not (owner.members or owner.items or owner.parameters):
         return []
     signature = "".join(f", {_declaration(p)}" for p in owner.parameters)
-    body = [f"super().__init__({_items(owner.items) if owner.items else ''})"]
+    items = _items(owner.items) if owner.items else ""
+    if owner.sequential:
+        items = ", ".join(map(_text, owner.items))
+    body = [f"super().__init__({items})"]
     body += [
         f"{literals.attribute(path)} = {_text(new)}" for path, new in owner.members
     ]

@@ -14,7 +14,7 @@ from onnx2fx.structure.calls import call_tree
 from onnx2fx.structure.classes import make_classes
 from onnx2fx.structure.flow import Flow, members
 from onnx2fx.structure.layout import Layout, Path
-from onnx2fx.structure.outline import Block, Outliner
+from onnx2fx.structure.outline import Block, Outliner, merge_values
 from onnx2fx.structure.owners import Owners, make_layers, place_layers, place_tensors
 from onnx2fx.structure.paths import Scope, is_below
 from onnx2fx.structure.repeats import find_repeats
@@ -51,6 +51,7 @@ def design(program: Program, flat: bool) -> Layout:
     tree = Tree.of(owners.members, root)
     for path, module in reversed(list(tree.walk())):
         if module.calls and not flat:
+            merge_values([block.graph for block in module.calls])
             loops.roll(module, is_root=not path)
     kinds = make_classes(tree)
     naming.name_classes(kinds, scopes.class_names)

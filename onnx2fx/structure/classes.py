@@ -10,15 +10,19 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_nodes, info, op_name, placeholders
+from onnx2fx.graph.nodes import info, op_name, placeholders
 from onnx2fx.structure import signature
 from onnx2fx.structure.identifiers import unique
 from onnx2fx.structure.kinds import ATTENTION
 from onnx2fx.structure.layout import ClassDef, New, Path, Repeat, Size
+from onnx2fx.structure.outline import merge_values
 from onnx2fx.structure.parameters import Hole, choose_parameters
 from onnx2fx.structure.tree import Tree
 
 Fill = Callable[[Any, str], Any]  # from a size and what it is called
+
+
+_MIN_ITEMS = 12
 
 
 @dataclass
@@ -38,7 +42,7 @@ def make_classes(root: Tree) -> list[Kind]:
         groups: defaultdict[Hashable, list[_Module]] = defaultdict(list)
         for module in map(_Module, levels[height]):
             groups[module.form].append(module)
-        kinds += map(_make_class, groups.values())
+        kinds += map(_make_class, filter(_needs_a_class, groups.values()))
     return _in_order_of_use(kinds)
 
 
@@ -46,9 +50,9 @@ def _height(tree: Tree, levels: dict[int, list[Tree]]) -> int:
     height = max(
         (_height(child, levels) for child in tree.children.values()), default=0
     )
-    if tree.has_class:
+    if tree.calls:
         levels[height].append(tree)
-    return height + tree.has_class
+    return height + bool(tree.calls)
 
 
 class _Module:
@@ -61,15 +65,33 @@ class _Module:
         constructor = self.filled(
             lambda size, name: self.holes.append(Hole(name, size))
         )
-        for node in self.graph.nodes:
+        for node in self.nodes:
             signature.map_sizes(node, lambda size: self.holes.append(Hole("", size)))
-        self.form = constructor, signature.of_graph(self.graph, without_sizes=True)
+        forward = (
+            None
+            if tree.sequential
+            else signature.of_graph(self.graph, without_sizes=True)
+        )
+        self.form = constructor, forward
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        """Those that are printed: a Sequential has no `forward` of its own."""
+        return [] if self.tree.sequential else list(self.graph.nodes)
 
     def filled(
         self, fill: Fill
     ) -> tuple[tuple[New | Repeat, ...], tuple[tuple[Path, New], ...]]:
         items = tuple(_filled(item, fill) for item in self.items)
         return items, tuple((path, _filled(new, fill)) for path, new in self.members)
+
+
+def _needs_a_class(modules: list[_Module]) -> bool:
+    """A Sequential is written out in place, unless that would be done many times."""
+    first = modules[0]
+    different = {tuple(module.items) for module in modules}
+    written = len(different) * len(first.items)
+    return not first.tree.sequential or (len(different) > 2 and written >= _MIN_ITEMS)
 
 
 def _filled(value: Any, fill: Fill, name: str = "size") -> Any:
@@ -95,18 +117,16 @@ def _make_class(modules: list[_Module]) -> Kind:
     parameters, fillings = choose_parameters(columns, shapes, taken)
     remaining = iter(fillings)
     items, members = first.filled(lambda *_: next(remaining))
-    graphs = [block.graph for module in modules for block in module.tree.calls]
-    _merge_values(
-        graphs
-        if len({len(g.nodes) for g in graphs}) == 1
-        else [m.graph for m in modules]
-    )
+    if not first.tree.sequential:
+        merge_values([module.graph for module in modules])
+    own_nodes = first.nodes
     sizes = _Sizes(first.graph, {*taken, *(p.name for p in parameters)})
-    for node in list(first.graph.nodes):
+    for node in own_nodes:
         node.args = signature.map_sizes(node, lambda _: sizes.fill(next(remaining)))
     definition = ClassDef(
         "", first.graph, [*sizes.kept, *members], list(items), list(parameters)
     )
+    definition.sequential = first.tree.sequential
     anchors = [module.tree.anchors() for module in modules]
     definition.anchors = {
         dtype: path
@@ -164,13 +184,6 @@ class _Sizes:
             self.taken.add(name)
         self.kept.append(((name,), size))
         return name
-
-
-def _merge_values(graphs: list[fx.Graph]) -> None:
-    """The printed line stands for the ONNX values of every instance."""
-    for nodes in zip(*map(all_nodes, graphs), strict=True):
-        values = [value for node in nodes for value in node.meta.get("values", ())]
-        nodes[0].meta["values"] = tuple(values)
 
 
 def _in_order_of_use(kinds: list[Kind]) -> list[Kind]:

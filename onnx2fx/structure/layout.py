@@ -61,6 +61,7 @@ class ClassDef:
     parameters: list[Parameter] = field(default_factory=list)
     # Tensors to take a device or dtype from, when no variable has one.
     anchors: dict[torch.dtype, Path] = field(default_factory=dict)
+    sequential: bool = False  # if so, its `graph` only says what the items do
 
 
 @dataclass

@@ -138,7 +138,7 @@ def _roll_chain(chain: list[fx.Node], tree: Tree) -> None:
         and (path[:-1] or len(chain) >= _MIN_TRIPS)
     ):
         _replace_with_loop(chain, path=path[:-1], range=(0, 0))
-    elif not container.has_class and len(container.indices) == len(container.children):
+    elif not container.calls and len(container.indices) == len(container.children):
         start = 0
         for end in range(1, len(chain) + 1):
             if end == len(chain) or indices[end] > indices[end - 1] + 1:

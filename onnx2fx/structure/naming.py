@@ -9,7 +9,7 @@ from onnx2fx.graph.nodes import op_name, placeholders
 from onnx2fx.structure.classes import Kind
 from onnx2fx.structure.identifiers import camel_case, identifier, singular
 from onnx2fx.structure.kinds import ACTIVATIONS, ATTENTION
-from onnx2fx.structure.layout import Path
+from onnx2fx.structure.layout import New, Path
 from onnx2fx.structure.outline import Block
 from onnx2fx.structure.paths import common_prefix
 
@@ -36,7 +36,10 @@ def name_classes(kinds: list[Kind], recorded: Mapping[Path, str]) -> None:
 
 def _class_name(kind: Kind, recorded: Mapping[Path, str]) -> str:
     paths = [tree.calls[0].path for tree in kind.instances]
-    names = Counter(recorded.get(path) or _from_path(path) for path in paths)
+    known = ("" if (n := recorded.get(path)) == "Sequential" else n for path in paths)
+    names = Counter(
+        _from_path(p) if n is None else n for p, n in zip(paths, known, strict=True)
+    )
     [(name, count)] = names.most_common(1)
     if name in _GENERIC and len(kind.definition.members) == 1:
         name = _from_contents(kind) if "Conv" in _from_contents(kind) else name
@@ -143,6 +146,10 @@ def _parent_name(kind: Kind) -> str:
 
 
 def _features(kind: Kind) -> list[str]:
-    members = [path[0] for path, _ in kind.definition.members if not path[0].isdigit()]
+    members = [
+        path[0]
+        for path, new in kind.definition.members
+        if isinstance(new, New) and not path[0].isdigit()
+    ]
     calls = (op_name(node) for node in kind.definition.graph.nodes)
     return [*members, *(name for name in calls if name in ACTIVATIONS)]

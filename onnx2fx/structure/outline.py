@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import bodies, info, layer, placeholders, results, stored
+from onnx2fx.graph.nodes import (
+    all_nodes,
+    bodies,
+    info,
+    layer,
+    placeholders,
+    results,
+    stored,
+)
 from onnx2fx.structure import hints
 from onnx2fx.structure.calls import Call
 from onnx2fx.structure.flow import Flow, depth_first, reorder, weights
@@ -34,6 +42,13 @@ class Block:
         yield self
         for child in self.children:
             yield from child.walk()
+
+
+def merge_values(graphs: list[fx.Graph]) -> None:
+    """The first graph gets printed, so its nodes stand for the others' values too."""
+    for nodes in zip(*map(all_nodes, graphs), strict=True):
+        values = [value for node in nodes for value in node.meta.get("values", ())]
+        nodes[0].meta["values"] = tuple(values)
 
 
 class Outliner:

@@ -56,10 +56,6 @@ class Tree:
     def indices(self) -> list[int]:
         return sorted(int(name) for name in self.children if name.isdigit())
 
-    @property
-    def has_class(self) -> bool:
-        return bool(self.calls) and not self.sequential
-
     def contents(self) -> tuple[list[New | Repeat], list[tuple[Path, New]]]:
         """A class's own items, and its assignments in the order of their first use."""
         nodes = all_nodes(self.calls[0].graph)

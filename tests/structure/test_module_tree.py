@@ -126,6 +126,16 @@ def test_a_chain_is_a_sequential_whose_items_keep_their_indices():
     assert [type(item) for item in module.features] == wanted
 
 
+def test_many_sequentials_of_one_form_share_a_class():
+    def stage(a, b):
+        return nn.Sequential(nn.Linear(a, b), nn.LayerNorm(b), nn.ReLU())
+
+    net = nn.Sequential(*map(stage, (8, 3, 5, 7), (3, 5, 7, 9)))
+    module, code = roundtrip(net)
+    assert_same_parameters(module, net)
+    assert code.count("(nn.Sequential):") == code.count("nn.Linear(") == 1
+
+
 def test_weight_names_alone_give_the_tree():
     net = Stack([Block() for _ in range(3)])
     x = torch.randn(2, 3, 8)
