@@ -1,6 +1,6 @@
 """Measures memory and speed on a made-up chain of 64 MB MatMul weights.
 
-    python benchmarks/large_models.py --gigabytes 3 10 --folder /some/disk
+    python -m benchmarks.large_models --gigabytes 3 10 --folder /some/disk
 
 Needs Linux, for its memory figures, and free disk space of twice the largest size.
 """
