@@ -72,7 +72,10 @@ def run_trial(original: Program, freed: Program, batched: list[int]) -> None:
         outputs = start.args[0]
         start = outputs[wrong[0]] if isinstance(outputs, tuple) else outputs  # type: ignore[assignment]
     singly = [_Run(single, item, keep=True) for item in items]
-    cause = _first_wrong(start, _Run(batch, inputs, keep=True), singly)
+    kept = _Run(batch, inputs, keep=True)
+    cause = _first_wrong(start, kept, singly, merged=True)
+    if cause is start and not run.failure:  # the values may be right, but out of order
+        cause = _first_wrong(start, kept, singly, merged=False)
     source = cause.meta.get("source") or (wrong and ends[wrong[0]]) or "an output"
     if cause is run.last and run.failure:
         reason = str(run.failure).partition("\n")[0]
@@ -134,7 +137,9 @@ def _is_all_nan(value: Any) -> bool:
     return torch.is_tensor(value) and value.numel() > 0 and bool((value != value).all())
 
 
-def _first_wrong(start: fx.Node, run: _Run, singly: list[_Run]) -> fx.Node:
+def _first_wrong(
+    start: fx.Node, run: _Run, singly: list[_Run], merged: bool
+) -> fx.Node:
     """The earliest of the wrong values that lead to `start` through no right one."""
     found, pending, seen = start, list(start.all_input_nodes), set()
     while pending:
@@ -144,7 +149,7 @@ def _first_wrong(start: fx.Node, run: _Run, singly: list[_Run]) -> fx.Node:
         names = [n for n in node.meta.get("values", ()) if n in singly[0].values]
         if names and names[0] in run.values:
             items = [each.values[names[0]] for each in singly]
-            if _agrees(run.values[names[0]], items, merged=True):
+            if _agrees(run.values[names[0]], items, merged):
                 continue
             found = min(found, node)
         pending += node.all_input_nodes

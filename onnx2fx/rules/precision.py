@@ -19,6 +19,7 @@ def pin_positions(root: fx.Graph) -> None:
     if any(map(_brings_float32, all_nodes(root))):
         for graph in all_graphs(root):
             _pin(_needing_float32(graph))
+            _cast_defaults(graph)
 
 
 def _brings_float32(node: fx.Node) -> bool:
@@ -66,13 +67,29 @@ def _pin(nodes: list[fx.Node]) -> None:
             if user not in inside and not _takes_any_float(user)
         ]
         if outside:
-            cast = _cast(node, node, pinned=False)
-            if op_name(node) in ("sin", "cos"):
-                cast.meta["noun"] = op_name(node)
-            if "name" in node.meta:
-                cast.meta["name"] = node.meta.pop("name")
-            for user in outside:
-                user.replace_input_with(node, cast)
+            _cast_for(outside, node)
+
+
+def _cast_defaults(graph: fx.Graph) -> None:
+    """`torch.where(mask, 0.0, -1e9)` has torch's default dtype, not the model's."""
+    for node in list(graph.nodes):
+        name, known = op_name(node), info(node)
+        takes_numbers = name == "where" or name in ARITHMETIC
+        if takes_numbers and _is_float32(node) and not known.pinned:
+            users = [user for user in node.users if not _takes_any_float(user)]
+            if users and not any(map(_is_float, node.all_input_nodes)):
+                _cast_for(users, node)
+
+
+def _cast_for(users: list[fx.Node], node: fx.Node) -> None:
+    """Give `users` the value of `node` in the model's dtype."""
+    cast = _cast(node, node, pinned=False)
+    if op_name(node) in ("sin", "cos"):
+        cast.meta["noun"] = op_name(node)
+    if "name" in node.meta:
+        cast.meta["name"] = node.meta.pop("name")
+    for user in users:
+        user.replace_input_with(node, cast)
 
 
 def _cast(node: fx.Node, beside: fx.Node, pinned: bool) -> fx.Node:

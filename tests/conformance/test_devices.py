@@ -22,7 +22,10 @@ from tests.support import assert_same, to_torch
 SAMPLE_ONE_IN = 12
 
 # A size or a branch depends on their data, even when all their settings are fixed.
-READ_THEIR_DATA = set("If Loop".split())
+READ_THEIR_DATA = set(
+    "If Loop NonMaxSuppression ConstantOfShape Range MelWeightMatrix BlackmanWindow "
+    "HammingWindow HannWindow".split()
+)
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
