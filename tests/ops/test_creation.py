@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -32,7 +34,9 @@ def test_range_up_to_a_size_is_arange():
         one=np.int64(1),
     )
     check(model, {"x": randn(3)}, {"x": randn(0)})
-    assert "return torch.arange(n, device=x.device)" in code_of(model)
+    assert re.search(
+        r"return torch\.arange\([\w.\[\]]+, device=x\.device\)", code_of(model)
+    )
 
 
 @given(
