@@ -18,6 +18,7 @@ from onnx2fx.rules import (
 from onnx2fx.rules.broadcasting import spell_out_broadcasts
 from onnx2fx.rules.constants import fold_constants
 from onnx2fx.rules.engine import Rules
+from onnx2fx.rules.phase import guard_phases
 from onnx2fx.rules.precision import pin_positions
 from onnx2fx.rules.sharing import separate_stored, share_subexpressions
 from onnx2fx.rules.weights import adopt_layouts
@@ -47,6 +48,7 @@ def rewrite(program: Program, options: Options) -> None:
     adopt_layouts(program.graph)
     for graph in all_graphs(program.graph):
         _FINISH.apply(graph)
+        guard_phases(graph)
         if options.explicit_broadcast:
             spell_out_broadcasts(graph)
         share_subexpressions(graph)
