@@ -8,6 +8,8 @@ import torch
 
 from onnx2fx.verification.report import Output
 
+NOT_FINITE = "NaN or infinity in other places"
+
 # Values at or below this are mask fills. As the scale, they would hide any error.
 _MASK_FILL = -1e4
 
@@ -36,7 +38,7 @@ class Tolerance:
         if not is_inexact(wanted):
             return Output(name, error, torch.equal(got, wanted))
         if math.isinf(error):
-            return Output(name, error, False, "NaN or infinity in other places")
+            return Output(name, error, False, NOT_FINITE)
         return Output(name, error, error <= self.limit(scale))
 
     def limit(self, scale: Any) -> Any:

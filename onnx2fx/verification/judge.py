@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from onnx2fx.graph.program import Program
-from onnx2fx.verification.compare import Tolerance
+from onnx2fx.verification.compare import NOT_FINITE, Tolerance
 from onnx2fx.verification.divergence import downstream, first_missed
 from onnx2fx.verification.guided import Guide, Jitter, Meter
 from onnx2fx.verification.lowerings import wrongly_lowered
@@ -110,13 +110,17 @@ def _explain(
         if values:
             note += "; the values that don't depend on them agree"
         return noted(note, status="random"), None
-    if effect := _effect_of_rounding(trial, failed.outputs):
+    if any(output.problem == NOT_FINITE for output in failed.outputs):
+        # However it arises, such a module is of no use.
+        note = "each step is within the tolerance, but they lead to NaN or infinity"
+    elif effect := _effect_of_rounding(trial, failed.outputs):
         note = (
             f"the model amplifies rounding: changing the last bits of its values "
             f"{effect}\nso each step was run on onnxruntime's own values, and agrees"
         )
         return noted(note, status="passed", node_by_node=True), None
-    note = "each step is within the tolerance, but their errors add up to more"
+    else:
+        note = "each step is within the tolerance, but their errors add up to more"
     guide, wrong = follow(steer=False)
     return noted(note), blame(wrong, guide.seen)
 

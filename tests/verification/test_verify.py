@@ -192,6 +192,14 @@ def test_small_errors_that_add_up_are_not_called_rounding(plant):
     assert "add up" in report.notes[0]
 
 
+def test_a_nan_is_never_called_rounding(plant):
+    plant("Tanh", lambda x: call(torch.tanh, x) * 1.000001)
+    model = parse("g (float[9] x) => (y) { a = Tanh(x)  y = Acos(a) }")
+    report = onnx2fx.verify(model, inputs={"x": np.arange(9.0) * 4})
+    assert report.ok is False
+    assert "NaN" in report.notes[0]
+
+
 def test_a_flipped_quantisation_step_is_rounding():
     model = parse("""g (float[400, 500] x) => (y) {
         a = Tanh(x)  b = Sigmoid(a)
