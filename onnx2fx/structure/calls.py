@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import networkx
 from torch import fx
 
-from onnx2fx.graph.nodes import info
+from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.structure.flow import Flow, weights
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import Scope
@@ -77,12 +77,23 @@ class _Grouper:
         for node in call.steps:
             if self.levels[node]:
                 groups[self.levels[node][0]].append(node)
-        children = []
+        homes: dict[fx.Node, Call | None] = {}
         for path, steps in groups.items():
             for part in self._split(steps):
-                if kept := self._hoist(part, set(part).__contains__):
-                    children.append(Call(path, kept))
-        return children
+                kept = self._hoist(part, set(part).__contains__)
+                homes.update(dict.fromkeys(kept, Call(path, [])))
+        children: dict[Call, None] = {}
+        for node in call.steps:
+            # A tuple is unpacked where it is made.
+            if (
+                op_name(node) == "getitem"
+                and info(whole := node.all_input_nodes[0]).parts
+            ):
+                self.levels[node], homes[node] = [*self.levels[whole]], homes.get(whole)
+            if child := homes.get(node):
+                child.steps.append(node)
+                children[child] = None
+        return list(children)
 
     def _split(self, steps: list[fx.Node]) -> list[list[fx.Node]]:
         """A module whose weights are all used n times over was called n times."""

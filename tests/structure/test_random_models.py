@@ -1,7 +1,7 @@
 """Structure never changes a result, whatever the names say."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import onnx2fx
@@ -11,7 +11,8 @@ from tests.support import arguments, assert_same, check, code_of, run_onnxruntim
 
 @pytest.mark.parametrize("batch", range(4))
 @given(seed=st.integers(0, 2**24))
-@settings(phases=["generate"])  # a smaller seed is no smaller a model
+@example(seed=25)  # an If and its result under different names
+@settings(phases=["explicit", "generate"])  # a smaller seed is no smaller a model
 def test_structured_flat_and_fx_agree_with_onnxruntime(batch, seed):
     maker = RandomModel(4 * seed + batch)
     model = maker.build()
