@@ -1,6 +1,7 @@
 """Runs the example, the tests or the checks, in a virtual environment of its own.
 
     python dev.py example        convert a small model, run it, and compare
+    python dev.py finetune       fine-tune a converted MiniLM; see docs/training.md
     python dev.py test [ARG...]  the tests; arguments go to pytest
     python dev.py lint           ruff on all code, mypy on the source
     python dev.py wheel          install a built wheel elsewhere, and use it there
@@ -26,6 +27,8 @@ def commands(task: str, arguments: list[str]) -> list[list[str]]:
     match task:
         case "example":
             return [["examples/quickstart.py", *arguments]]
+        case "finetune":
+            return [["examples/finetune.py", *arguments]]
         case "test":
             return [["-m", "pytest", *(arguments or ["-n", "auto", "-q"])]]
         case "lint":

@@ -8,6 +8,7 @@ from collections import Counter
 
 from model_checks import cache, results
 from model_checks.families import CHECKS
+from model_checks.fitness import command as fitness
 from model_checks.registry import Check
 from model_checks.run import run
 
@@ -24,6 +25,8 @@ def main(argv: list[str] | None = None) -> int:
     runner.add_argument("--quick", action="store_true", help="those that CI runs")
     runner.add_argument("--all", action="store_true", help="every check")
     runner.add_argument("--rebuild", action="store_true", help="ignore cached models")
+    trainer = commands.add_parser("fitness", help="train, compile, export and halve")
+    fitness.add_arguments(trainer)
     arguments = parser.parse_args(argv)
     checks = sorted(CHECKS.values(), key=lambda check: (check.family, check.name))
 
@@ -32,6 +35,8 @@ def main(argv: list[str] | None = None) -> int:
             tier = "quick" * check.quick
             print(f"{check.name:26}{check.family:11}{tier:7}{check.origin.source}")
         return 0
+    if arguments.command == "fitness":
+        return fitness.main(trainer, arguments)
     if arguments.command == "docs":
         path = cache.CHECKOUT / "docs" / "models.md"
         path.write_text(results.page(checks), encoding="utf-8")

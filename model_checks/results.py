@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 from model_checks import cache
+from model_checks.fitness import compile_cell
 from model_checks.registry import Check
 
 _INTRODUCTION = """\
@@ -26,6 +27,9 @@ dynamic. The `--flat` file and the `to_fx` graph must agree with it, and it must
 - **Error** is the largest difference as a share of the output's largest magnitude. The
   limit is 1e-4. A model that amplifies rounding must instead pass
   [node by node](verify.md#models-that-amplify-rounding), and has a loose limit on top.
+- **torch.compile** is from the `fitness` command, with the backend that it used. *One
+  graph* is `fullgraph=True`, forward and backward; *dynamic* adds a second input size
+  with no recompilation. See [training](training.md).
 """
 
 _MANUAL = """\
@@ -38,6 +42,7 @@ python -m model_checks list
 python -m model_checks run --quick       # small downloads only; CI runs this
 python -m model_checks run yolov8n piper
 python -m model_checks run --all         # about 25 GB of disk
+python -m model_checks fitness minilm --backend inductor
 python -m model_checks docs
 ```
 
@@ -116,5 +121,6 @@ def _row(check: Check, result: Result) -> dict[str, str]:
         "nodes": "" if result.nodes is None else f"{result.nodes:,}",
         "lines": "" if result.lines is None else f"{result.lines:,}",
         "error": error,
+        "torch.compile": compile_cell(check.name),
         "result": f"{result.status}: {brief}" if brief else result.status,
     }

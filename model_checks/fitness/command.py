@@ -1,4 +1,4 @@
-"""The command line. The exit status is 1 if a check failed; a skip is not a failure."""
+"""`python -m model_checks fitness`."""
 
 import argparse
 import sys
@@ -9,20 +9,20 @@ from model_checks import fitness
 from model_checks.families import CHECKS
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m model_checks.fitness", description=fitness.__doc__
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all")
     parser.add_argument("--backend", default="aot_eager", help="for torch.compile")
     parser.add_argument(
         "--only", action="append", choices=fitness.STEPS, help="may be repeated"
     )
-    arguments = parser.parse_args(argv)
+
+
+def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if unknown := [name for name in arguments.names if name not in CHECKS]:
         parser.error(f"no check is called {unknown[0]!r}")
     failed = False
-    for name in arguments.names or sorted(CHECKS):
+    everything = fitness.extras.BY_MODEL if arguments.only == ["extras"] else CHECKS
+    for name in arguments.names or sorted(everything):
         start = time.process_time()
         result = fitness.run(CHECKS[name], arguments.backend, arguments.only)
         if "compile" in (arguments.only or fitness.STEPS):
@@ -34,7 +34,3 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
         failed |= bool(result.problems)
     return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
