@@ -1,5 +1,8 @@
 """The stages, in order."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from onnx2fx.batching import free_batch
@@ -13,6 +16,8 @@ from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules import rewrite
 from onnx2fx.structure import design
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,21 @@ class Translation:
         return self.printed.locations()
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Graphs stay alive, yet searching them for garbage would take a quarter longer."""
+    usual = gc.get_threshold()
+    raised = 0 < usual[0] < _OBJECTS_PER_COLLECTION
+    if raised:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *usual[1:])
+    try:
+        yield
+    finally:
+        if raised:
+            gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 def to_program(model: Model, options: Options) -> Program:
     """One flat FX graph of torch calls, simplified and fused."""
     load_plugins(options.plugin)
@@ -44,6 +64,7 @@ def to_program(model: Model, options: Options) -> Program:
     return free_batch(model, finish) if options.free_batch else finish(lower(model))
 
 
+@_collecting_seldom()
 def translate(model: Model, title: str, options: Options) -> Translation:
     """`title` is what the generated docstring calls the model."""
     program = to_program(model, options)

@@ -34,6 +34,7 @@ from onnx2fx.rules.pattern import (
     arguments,
     is_number,
     matches,
+    operand_names,
     root_names,
 )
 
@@ -48,6 +49,7 @@ class Rule:
     types: dict[str, Any]
     shared: bool
     anchor: str | None
+    operands: frozenset[str] | None  # rules out most nodes, without matching
 
 
 class Rules:
@@ -74,8 +76,9 @@ class Rules:
         def register(replacement: Replacement) -> Replacement:
             hints = typing.get_type_hints(replacement)
             types = {name: hint for name, hint in hints.items() if name != "return"}
+            operands = operand_names(tree)
             for name in root_names(tree):
-                rule = Rule(tree, replacement, types, shared, anchor)
+                rule = Rule(tree, replacement, types, shared, anchor, operands)
                 self.by_root[name].append(rule)
             return replacement
 
@@ -100,7 +103,10 @@ class Rules:
                 rules = self.by_root.get(op_name(node), ())
                 fixed = info(node).host or node.meta.get("random")
                 if rules and not fixed and not is_mutated(node):
+                    operands = set(map(op_name, node.all_input_nodes))
                     for rule in rules:
+                        if rule.operands and rule.operands.isdisjoint(operands):
+                            continue
                         if (added := _fire(rule, node, editor)) is not None:
                             pending += reversed(added)
                             changed = True

@@ -123,6 +123,22 @@ def root_names(pattern: Pattern) -> set[str]:
     return {pattern.name}
 
 
+def operand_names(pattern: Any) -> frozenset[str] | None:
+    """Calls of which one gives any match an operand; None if there need be none."""
+    if isinstance(pattern, Either):
+        found = [names for each in pattern.options if (names := operand_names(each))]
+        every = len(found) == len(pattern.options)
+        return frozenset().union(*found) if every else None
+    calls = filter(_is_call, pattern.args if isinstance(pattern, Call) else ())
+    return next((frozenset(root_names(call)) for call in calls), None)
+
+
+def _is_call(pattern: Any) -> bool:
+    if isinstance(pattern, Either):
+        return all(map(_is_call, pattern.options))
+    return isinstance(pattern, Call | AnyCall)
+
+
 def arguments(node: fx.Node) -> tuple[Any, ...] | None:
     """A call's arguments by position, with defaults; None if a keyword is unknown."""
     name, args = op_name(node), node.args

@@ -6,7 +6,7 @@ value escapes, and stretches are compared by growing them backwards from their e
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,7 +16,6 @@ from torch import fx
 from onnx2fx.graph.nodes import layer, op_name
 from onnx2fx.structure import signature
 from onnx2fx.structure.flow import Flow, depth_first, weights
-from onnx2fx.structure.identifiers import unique
 from onnx2fx.structure.kinds import ACTIVATIONS, is_norm, layer_name
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import Scope
@@ -152,13 +151,14 @@ class _Finder:
                 runs[-1].append(part)
             else:
                 runs.append([part])
-        taken: set[str] = set()
+        counts = Counter[str]()
         shared: dict[Hashable, Path] = {}  # a block that reuses weights is called again
         for run in runs:
             used = [self._weights_of(part, shift) for part in run]
             new = [each for each in dict.fromkeys(used) if each not in shared]
-            name = unique("blocks" if len(new) > 1 else "block", taken)
-            taken.add(name)
+            stem = "blocks" if len(new) > 1 else "block"
+            counts[stem] += 1
+            name = stem if counts[stem] == 1 else f"{stem}{counts[stem]}"
             path = (*(scope[-1] if scope else ()), name)
             for number, each in enumerate(new):
                 shared[each] = (*path, str(number)) if len(new) > 1 else path
