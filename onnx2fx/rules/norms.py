@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, used_once, wrap
+from onnx2fx.rules.engine import Rules, before, used_once, wrap
 from onnx2fx.rules.facts import fill_of, is_float
 from onnx2fx.rules.pattern import Pattern, either
 from onnx2fx.rules.weights import per_feature
@@ -77,15 +77,12 @@ def rms_norm(x: Tensor, axes: Any, eps: float) -> Tensor | None:
 @RULES.add(lambda y, sizes: y.reshape(sizes))
 def group_norm(y: Tensor, root: Tensor) -> Tensor | None:
     """An instance norm over channels that were reshaped into groups."""
-    if op_name(y.node) != "instance_norm" or len(y.node.args) > 1 or not used_once(y):
+    if (found := _bare_instance_norm(y)) is None:
         return None
-    [grouped], settings = wrap(y.node.args), dict(wrap(dict(y.node.kwargs)))
+    grouped, eps = found
     if op_name(grouped.node) != "reshape" or not used_once(grouped):
         return None
-    x, eps = wrap(grouped.node.args[0]), settings.pop("eps", 1e-5)
-    weight, bias = settings.pop("weight", None), settings.pop("bias", None)
-    if settings or not _is_fixed_at(weight, 1) or not _is_fixed_at(bias, 0):
-        return None
+    x = wrap(grouped.node.args[0])
     if (x.rank or 0) < 2 or x.shape != root.shape or (grouped.rank or 0) < 3:
         return None
     groups, channels = grouped.dim_at(1), x.dim_at(1)
@@ -94,6 +91,29 @@ def group_norm(y: Tensor, root: Tensor) -> Tensor | None:
     if channels % groups or grouped.dim_at(0) != x.dim_at(0):
         return None
     return call(F.group_norm, x, groups, eps=eps)
+
+
+@RULES.add(lambda y, w: y * w)
+def one_channel_per_group(y: Tensor, w: Tensor) -> Tensor | None:
+    """Then the reshapes around the instance norm change nothing, and are gone."""
+    if (found := _bare_instance_norm(y)) is None:
+        return None
+    x, eps = found
+    if x.rank is None or not isinstance(channels := x.dim_at(1), int):
+        return None
+    with before(next(iter(y.node.users)), y.node):
+        return group_norm_affine(x, channels, eps, w)
+
+
+def _bare_instance_norm(y: Tensor) -> tuple[Tensor, float] | None:
+    """The input and eps, if `y` is an instance norm that neither scales nor shifts."""
+    if op_name(y.node) != "instance_norm" or len(y.node.args) > 1 or not used_once(y):
+        return None
+    [x], settings = wrap(y.node.args), dict(wrap(dict(y.node.kwargs)))
+    eps = settings.pop("eps", 1e-5)
+    weight, bias = settings.pop("weight", None), settings.pop("bias", None)
+    bare = not settings and _is_fixed_at(weight, 1) and _is_fixed_at(bias, 0)
+    return (x, eps) if bare else None
 
 
 def _is_fixed_at(x: Tensor | None, number: int) -> bool:

@@ -6,9 +6,10 @@ import torch
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.infer import COMPARISONS
+from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, inputs_of, wrap
-from onnx2fx.rules.facts import broadcasts_into, is_float
+from onnx2fx.rules.facts import broadcasts_into, fill_of, is_float
 from onnx2fx.rules.pattern import AnyCall, Call, Pattern, either
 
 RULES = Rules()
@@ -61,6 +62,17 @@ def double_negation(x: Tensor) -> Tensor:
 @RULES.add(lambda x: either(1 / x.sqrt(), x.sqrt().reciprocal()))
 def rsqrt(x: Tensor) -> Tensor:
     return call(torch.rsqrt, x)
+
+
+@RULES.add(lambda x, bound: either(x.minimum(bound), x.maximum(bound)))
+def fixed_bound(x: Tensor, bound: Tensor, root: Tensor) -> Tensor | None:
+    """Against `torch.full(...)`. Not for floats: the gradients differ at the bound."""
+    number = fill_of(bound)
+    if x.info.dtype not in (torch.int32, torch.int64) or not isinstance(number, int):
+        return None
+    if not broadcasts_into(bound.shape, x.shape):
+        return None
+    return x.clamp(**{"max" if op_name(root.node) == "minimum" else "min": number})
 
 
 @RULES.add(lambda x, low, high: x.clamp(low, None).clamp(None, high))

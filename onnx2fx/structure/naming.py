@@ -25,7 +25,7 @@ def name_classes(kinds: list[Kind], recorded: Mapping[Path, str]) -> None:
     root.definition.name = "Model"
     for kind in inner:
         kind.definition.name = _class_name(kind, recorded)
-    for tell_apart in (_by_place, _by_features):
+    for tell_apart in (_by_place, _by_features, _by_inner_features, _by_branch):
         rivals: defaultdict[str, list[Kind]] = defaultdict(list)
         for kind in inner:
             rivals[kind.definition.name].append(kind)
@@ -122,8 +122,30 @@ def _by_place(name: str, group: list[Kind]) -> list[str]:
 
 
 def _by_features(name: str, group: list[Kind]) -> list[str]:
+    return _with_extras(name, [_features(kind) for kind in group])
+
+
+def _by_inner_features(name: str, group: list[Kind]) -> list[str]:
+    if "With" in name:
+        return [name] * len(group)
+    inside = [[path for path, _ in kind.instances[0].walk() if path] for kind in group]
+    return _with_extras(
+        name, [[p[-1] for p in paths if not p[-1].isdigit()] for paths in inside]
+    )
+
+
+def _by_branch(name: str, group: list[Kind]) -> list[str]:
+    """One in the encoder and one in the decoder, say."""
+    places = [common_prefix(t.calls[0].path for t in kind.instances) for kind in group]
+    depth = len(common_prefix(places))
+    branches = [_from_path(p[: depth + 1]) if len(p) > depth else "" for p in places]
+    if not all(branches) or len(set(branches)) < len(group):
+        return [name] * len(group)
+    return [name if branch in name else branch + name for branch in branches]
+
+
+def _with_extras(name: str, features: list[list[str]]) -> list[str]:
     """Name each for something that the plainest of them lacks."""
-    features = [_features(kind) for kind in group]
     plainest = min(features, key=len)
     names = []
     for own in features:

@@ -81,6 +81,7 @@ class Outliner:
                 for node in nodes
                 if any(user not in inside and user in self.live for user in node.users)
             ]
+            block.outputs.sort(key=lambda node: not _is_activation(node))
         else:
             block.inputs, block.outputs = (
                 placeholders(self.graph),
@@ -112,7 +113,7 @@ class Outliner:
         if not call.path[-1].isdigit() and all(n in self.inputs for n in inputs):
             return sorted(inputs, key=self.inputs.__getitem__)
         # First the main stream, which the first layer takes; last what layers share.
-        first = [node for node in call.steps if weights(node)][:1]
+        first = sorted(filter(weights, call.steps), key=_is_lookup)[:1]
         stream = set(
             depth_first(first, lambda n: n.all_input_nodes if n in inside else ())
         )
@@ -124,6 +125,17 @@ class Outliner:
                 n not in stream and hints.is_shared(n),
             ),
         )
+
+
+def _is_lookup(node: fx.Node) -> bool:
+    """An embedding may come first and yet be a side branch, as a position bias is."""
+    return not any(map(_is_activation, node.all_input_nodes))
+
+
+def _is_activation(node: fx.Node) -> bool:
+    known = info(node)
+    is_float = known.is_tensor and known.dtype and known.dtype.is_floating_point
+    return bool(is_float) and not stored(node) and node.meta.get("name") != "mask"
 
 
 def _identity(node: fx.Node) -> object:

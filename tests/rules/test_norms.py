@@ -58,11 +58,13 @@ def test_a_scale_along_another_axis_stays_outside():
     assert found == {"layer_norm": 1, "mul": 1, "add": 1}
 
 
-def group_norm(grouping=(0, 2, -1), scale=1.0, shape=(6, 1, 1), channels=6):
+def group_norm(
+    grouping=(0, 2, -1), scale=1.0, shape=(6, 1, 1), channels=6, axes="H, W"
+):
     body = """g = Reshape(x, grouping) i = InstanceNormalization(g, ones, zeros)
         shape = Shape(x) n = Reshape(i, shape) """
     return build(
-        f"float[N, {channels}, H, W] x",
+        f"float[N, {channels}, {axes}] x",
         body + AFFINE,
         grouping=grouping,
         ones=np.full(grouping[1], scale, np.float32),
@@ -102,3 +104,9 @@ def test_normalize(reduction, fuses, eps):
     x[0] = 0
     found = calls(build("float[N, 4] x", body, axes=[1], eps=eps), {"x": x})
     assert (found == {"normalize": 1}) == fuses
+
+
+@pytest.mark.parametrize(("scale", "fuses"), [(1.0, True), (2.0, False)])
+def test_group_norm_with_one_channel_in_each_group(scale, fuses):
+    model = group_norm((0, 6, -1), scale, shape=(6, 1), axes="L")
+    assert (calls(model, x_of(2, 6, 5)) == {"group_norm": 1}) == fuses

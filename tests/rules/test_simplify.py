@@ -194,3 +194,13 @@ def draw_view(data, x):
     )
     picks = range(size)[start:stop:step]
     return x.take(picks, axis), kind, [[start], [stop], [axis], [step]]
+
+
+@pytest.mark.parametrize("op", ["Min", "Max"])
+@pytest.mark.parametrize(("like", "clamps"), [("x", True), ("wide", False)])
+def test_a_filled_tensor_as_a_bound_is_a_clamp(op, like, clamps):
+    body = f"""s = Shape({like}) c = ConstantOfShape<value = int64[1] {{2}}>(s)
+        y = {op}(x, c)"""
+    model = build("int64[N] x, int64[M, N] wide", body)
+    feeds = {"x": np.arange(5), "wide": np.zeros((3, 5), np.int64)}
+    assert (calls(model, feeds) == {"clamp": 1}) == clamps

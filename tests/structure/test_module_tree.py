@@ -1,6 +1,7 @@
 """The module tree of exported PyTorch models comes back, with its names."""
 
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -257,3 +258,51 @@ def test_repeats_are_found_with_no_names_at_all(order):
     assert len(classes(code)) == 2
     assert code.count("softmax(") == 1
     assert len(list(module.parameters())) == len(list(net.parameters()))
+
+
+class Attend(nn.Module):
+    """The first of a stack makes the position bias that all of them use."""
+
+    def __init__(self, first, sign):
+        super().__init__()
+        self.table, self.sign = nn.Embedding(16, 1) if first else None, sign
+        self.project = nn.Linear(8, 8)
+
+    def forward(self, x, bias):
+        if self.table is not None:
+            bias = self.table(8 + bias if self.sign else 8 - bias)[..., 0]
+        q = self.project(x)
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=bias), bias
+
+
+class Wrapped(nn.Module):
+    def __init__(self, *settings):
+        super().__init__()
+        self.attention, self.norm = Attend(*settings), nn.LayerNorm(8)
+
+    def forward(self, x, bias):
+        x, bias = self.attention(x, bias)
+        return self.norm(x), bias
+
+
+class Biased(nn.Module):
+    def __init__(self, sign):
+        super().__init__()
+        self.layers = nn.ModuleList(Wrapped(i == 0, sign) for i in range(3))
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1])
+        bias = positions - positions[:, None]
+        for layer in self.layers:
+            x, bias = layer(x, bias)
+        return x
+
+
+def test_the_stream_comes_before_a_position_bias_and_no_class_needs_a_number():
+    net = nn.Sequential(OrderedDict(encoder=Biased(True), decoder=Biased(False)))
+    module, code = roundtrip(net)
+    assert not [name for name in classes(code) if name[-1].isdigit()]
+    first = module.encoder.layers[0]
+    assert type(first.attention).__name__ == "EncoderAttentionWithTable"
+    x, bias = first(torch.randn(2, 3, 8), torch.zeros(3, 3, dtype=torch.int64))
+    assert (x.shape, bias.shape) == ((2, 3, 8), (3, 3))
