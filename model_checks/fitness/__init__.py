@@ -5,6 +5,7 @@ It must train, compile, export, run in half precision and run on another device.
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -118,7 +119,9 @@ class Subject:
 def _train(subject: Subject) -> None:
     found = gradients(subject.model, outputs_of(subject.model, subject.inputs))
     missed = [name for name, gradient in found.items() if gradient is None]
-    if bool(missed) != (subject.name in NO_GRADIENT):
+    if pattern := NO_GRADIENT.get(subject.name):
+        missed = [name for name in missed if not re.search(pattern, name)]
+    if missed:
         raise AssertionError(f"no gradient reaches {len(missed)}: {missed[:5]}")
     if bad := [n for n, g in found.items() if g is not None and not g.isfinite().all()]:
         raise AssertionError(f"{len(bad)} gradients aren't finite: {bad[-5:]}")

@@ -60,7 +60,8 @@ def run_on_fake_cuda(model: nn.Module, inputs: Sequence[Any]) -> None:
 
     state = model.state_dict()
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with mode, torch.no_grad():
+    # To choose a cuDNN kernel, torch would ask the driver.
+    with mode, torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
         state, inputs = tree_map_only(torch.Tensor, fake, (state, tuple(inputs)))
         outputs = torch.func.functional_call(model, state, inputs)
     # With no tensor to take a device from, a model can't know of one.

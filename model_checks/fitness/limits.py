@@ -10,9 +10,10 @@ GRAPH_BREAKS = {
     "yolov8n_nms": "NonMaxSuppression",
 }
 
-# In these, some parameters get no gradient. Nor would they in the original.
+# Patterns for the parameters that get no gradient. Nor would they in the original.
 NO_GRADIENT = {
-    "silero_vad": "each sampling rate has a network of its own",
+    "silero_vad": "8k",  # each sampling rate has a network of its own
+    "piper": r"^dp\.",  # durations are rounded
 }
 
 # Their activations outgrow float16, so they are run in bfloat16 alone.

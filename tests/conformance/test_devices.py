@@ -3,6 +3,7 @@
 By default a seeded sample of the cases runs; `--long` or `-k` runs them all.
 """
 
+import copy
 import zlib
 
 import onnx
@@ -59,7 +60,7 @@ def test_runs_on_any_device(case, variant):
     if len(inputs) == 1 and not READ_THEIR_DATA & {n.op_type for n in model.graph.node}:
         assert not found.host_reads
     try:
-        devices.run_on_fake_cuda(module, inputs)
+        devices.run_on_fake_cuda(with_lstm_biases(module), inputs)
     except NEEDS_DATA:
         assert found.host_reads
     for device in devices.real_devices():
@@ -67,10 +68,27 @@ def test_runs_on_any_device(case, variant):
             check_on(device, module, inputs, case)
 
 
+def with_lstm_biases(module):
+    """torch's fake LSTM cell crashes where there is no bias."""
+    for name, old in module.named_modules():
+        if isinstance(old, torch.nn.LSTM) and not old.bias:
+            keys = "input_size", "hidden_size", "batch_first", "bidirectional"
+            new = torch.nn.LSTM(**{key: getattr(old, key) for key in keys})
+            module = copy.deepcopy(module)
+            module.set_submodule(name, new)
+    return module
+
+
 def asks_for_float64(model, given, expected):
     wide = torch.float64, torch.complex128
-    casts = (a.i for n in model.graph.node for a in n.attribute if a.name == "to")
+    attributes = (a for node in model.graph.node for a in node.attribute)
+    casts = (a.i for a in attributes if a.name in ("to", "softmax_precision"))
     tensors = devices.tensors_in(to_torch([*given, *expected]))
+    if model.graph.node[0].op_type == "Pow":
+        # A float power of a wide integer needs more digits than float32 has.
+        base, exponent = tensors[:2]
+        if exponent.is_floating_point() and base.dtype in (torch.int32, torch.int64):
+            return True
     return onnx.TensorProto.DOUBLE in casts or any(t.dtype in wide for t in tensors)
 
 
