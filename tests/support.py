@@ -132,6 +132,7 @@ def check(model, *all_feeds, expected=None, rtol=1e-4, atol=1e-5, **options):
         inputs = arguments(model, feeds)
         with torch.no_grad():
             assert_same(module(*inputs), wanted, rtol, atol)
+            assert_same(graph(*inputs), wanted, rtol, atol)
             assert_same(InferenceChecker(graph).run(*inputs), wanted, rtol, atol)
         assert_same(tuple(inputs), arguments(model, feeds), 0, 0)
     return module

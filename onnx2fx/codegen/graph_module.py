@@ -6,23 +6,30 @@ import torch
 from torch import fx, nn
 
 from onnx2fx.graph import control
-from onnx2fx.graph.nodes import DEVICE, bodies, info, placeholders, results
+from onnx2fx.graph.nodes import DEVICE, all_nodes, bodies, info, placeholders, results
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.identifiers import identifier, unique
 from onnx2fx.structure.layout import Layout, Member
 
+# What the source that FX prints may name, so that no parameter can.
+_GLOBALS = (
+    "self torch inf nan slice Ellipsis abs bool float getattr int len list max min"
+    " round tuple".split()
+)
+
 
 def graph_module(layout: Layout) -> fx.GraphModule:
     [model] = layout.classes
-    attributes = {name: _build(member) for (name,), member in layout.members.items()}
-    graph = model.graph
-    inputs, taken = placeholders(graph), {"self"}
-    for node in inputs:
-        node.target = unique(identifier(node.meta["name"], "input"), taken)
-        taken.add(node.target)
+    names = _attribute_names([name for (name,) in layout.members])
+    attributes = {names[n]: _build(member) for (n,), member in layout.members.items()}
+    graph, inputs = model.graph, placeholders(model.graph)
+    for node in all_nodes(graph):
+        if path := node.meta.get("path"):
+            node.meta["path"] = (names[path[0]], *path[1:])
+    _name_inputs(graph)
     with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
         tensors = [node for node in inputs if info(node).is_tensor]
-        paths = list(model.anchors.values())
+        paths = [(names[first], *rest) for first, *rest in model.anchors.values()]
         if not tensors and paths:
             tensors = [graph.create_node("get_attr", ".".join(paths[0]))]
         device = (
@@ -34,6 +41,25 @@ def graph_module(layout: Layout) -> fx.GraphModule:
     if len(outputs := results(graph)) == 1:
         graph.output_node().args = outputs
     return _module(graph, attributes).eval()
+
+
+def _attribute_names(wanted: list[str]) -> dict[str, str]:
+    """A GraphModule has attributes of its own, such as `graph`, `code` and `meta`."""
+    own = set(dir(fx.GraphModule(nn.Module(), fx.Graph())))
+    return {n: unique(f"{n}_", wanted) if n in own else n for n in wanted}
+
+
+def _name_inputs(graph: fx.Graph) -> None:
+    inputs, parameters = placeholders(graph), set[str]()
+    for node in inputs:
+        name = identifier(node.meta["name"], "input")
+        node.target = unique(name + "_" * (name in _GLOBALS), parameters)
+        parameters.add(node.target)
+    # FX copies each parameter to its node's name, which must not overwrite another.
+    taken = parameters | {node.name for node in graph.nodes}
+    for node in inputs:
+        node.name = unique(f"{node.target}_in", taken)
+        taken.add(node.name)
 
 
 def _build(member: Member) -> nn.Module | torch.Tensor:
