@@ -12,7 +12,7 @@ import torch
 from onnx import AttributeProto as A
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.reader import limits, tensors
+from onnx2fx.reader import limits, origins, tensors
 from onnx2fx.reader.attributes import check_types, plain_value, text, type_of
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.functions import Functions, check_call_depth, domain_name
@@ -111,12 +111,14 @@ class _Parser:
     ) -> tuple[dict[str, Stored], set[str]]:
         """The tensors, and the names of those with text, which do no harm unused."""
         constants, strings = {}, set()
+        parameters = origins.parameter_names(proto)
         for dense in proto.initializer:
             name = rename(dense.name)
             if dense.data_type == onnx.TensorProto.STRING:
                 strings.add(name)
             else:
                 constants[name] = tensors.dense(dense, name, self.files)
+                constants[name].name = parameters.get(dense.name, name)
         for sparse in proto.sparse_initializer:
             name = rename(sparse.values.name)
             constants[name] = self.sparse(sparse, name)
