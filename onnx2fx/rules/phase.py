@@ -1,10 +1,11 @@
-"""Keeps the phase of an empty frequency bin finite.
+"""Settles the phase of a frequency bin whose imaginary part is exactly zero.
 
-ONNX has no atan2, so exporters write a phase as `atan(imag / real)`. Where a signal is
-constant, onnxruntime's transform leaves rounding noise in the other bins, and so some
-phase. PyTorch's leaves exact zeros, and 0 / 0 would spread NaN through the model.
+ONNX has no atan2, so exporters write a phase as `atan(imag / real)`, plus pi where
+`imag > 0` and minus pi elsewhere if `real < 0`. Such a model works in onnxruntime
+because its transform leaves rounding noise where PyTorch's leaves exact zeros.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -15,17 +16,33 @@ from onnx2fx.rules.engine import Editor, before
 
 _LAYOUT = {"getitem", "unbind", "select", "split", "chunk", "transpose", "permute"}
 _LAYOUT |= {"reshape", "view", "squeeze", "unsqueeze", "index_select", "to", "float"}
+_TINY = 1e-30
 
 
 def guard_phases(graph: fx.Graph) -> None:
     with Editor(graph).activate():
         for node in [node for node in graph.nodes if _is_phase(node)]:
-            users = list(node.users)
-            with before(node.next, owner=node):
-                guarded = Tensor(node).nan_to_num().like(Tensor(node)).node
-            guarded.meta["values"] = node.meta.pop("values", ())
-            for user in users:
-                user.replace_input_with(node, guarded)
+            imag = node.all_input_nodes[0].all_input_nodes[0]
+            # An empty bin's 0 / 0 would spread NaN through the model.
+            _follow_with(node, lambda phase: phase.nan_to_num())
+            if _is_noisy(_before_views(_before_views(imag).args[0])):
+                # Either sign is within that noise; this one gives torch.angle's +pi.
+                _follow_with(imag, lambda x: x + _TINY)
+
+
+def _follow_with(node: fx.Node, step: Callable[[Tensor], Tensor]) -> None:
+    users = list(node.users)
+    with before(node.next, owner=node):
+        new = step(Tensor(node)).like(Tensor(node)).node
+    new.meta["values"] = node.meta.pop("values", ())
+    for user in users:
+        user.replace_input_with(node, new)
+
+
+def _is_noisy(transform: fx.Node) -> bool:
+    """Only for a power of two is the first bin exactly real in onnxruntime too."""
+    length = transform.kwargs.get("n_fft")
+    return isinstance(length, int) and length.bit_count() > 1
 
 
 def _is_phase(node: fx.Node) -> bool:
