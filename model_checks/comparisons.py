@@ -61,6 +61,14 @@ def spectrogram_error(got: Outputs, wanted: Outputs) -> float:
     return float(((a.abs() - b.abs()).norm() / b.abs().norm()).nan_to_num(math.inf))
 
 
+def rms_error(got: Outputs, wanted: Outputs) -> float:
+    """Of the first output, as a share of its own root mean square."""
+    if _kinds(got) != _kinds(wanted):
+        return math.inf
+    error = np.linalg.norm(got[0] - wanted[0]) / np.linalg.norm(wanted[0])
+    return float(np.nan_to_num(error, nan=math.inf))
+
+
 def length_error(got: Outputs, wanted: Outputs) -> float:
     return abs(got[0].size / wanted[0].size - 1)
 

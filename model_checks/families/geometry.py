@@ -33,7 +33,7 @@ RTMW = Origin(
     "random",
     "stand-in",
     "mmpose==1.3.2 mmengine==0.10.7 mmcv-lite==2.2.0 addict==2.4.0 yapf==0.43.0 "
-    "termcolor==3.4.0 platformdirs==4.16.0",
+    "termcolor==3.4.0 platformdirs==4.16.0 six==1.17.0",
 )
 
 

@@ -8,6 +8,7 @@ import torch
 from model_checks.comparisons import (
     Comparison,
     length_error,
+    rms_error,
     spectrogram_error,
 )
 from model_checks.registry import Origin, check
@@ -33,6 +34,8 @@ SPECTROGRAM = Comparison(
 LENGTH = Comparison(
     length_error, 0.06 * 2, "length, and node by node", node_by_node=True
 )
+# In Piper's worst sample, onnxruntime's own two modes differ by 1.3e-4.
+RMS = Comparison(rms_error, remark="rms, and node by node", node_by_node=True)
 
 
 @check("kokoro", KOKORO, compare=SPECTROGRAM)
@@ -57,7 +60,7 @@ def kokoro(path, file="model.onnx", until=()):
     ]
 
 
-@check("piper", PIPER)
+@check("piper", PIPER, compare=RMS)
 def piper(path):
     """Both noise scales are 0, so RandomNormalLike has no effect."""
     repo, file = (

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onnx2fx.conversion import title
+from onnx2fx.dequantize import has_quantised_nodes
 from onnx2fx.errors import Error, UsageError, about
 from onnx2fx.graph.types import declared_info
 from onnx2fx.options import Options
@@ -67,12 +68,18 @@ def verify(
         else:
             subject = from_file(module or "", place)
             settings = _as_stamped(settings, subject.code)
-        return _report(Trial(subject, oracle, feeds, expected, tolerance), settings)
+        trial = Trial(subject, oracle, feeds, expected, tolerance)
+        report = _report(trial)
+        if report.ok:
+            return replace(report, notes=_weak_evidence(report, expected))
+        if settings.dequantize and has_quantised_nodes(model):
+            return _dequantised(report, judged=rtol is not None or atol > 0)
+        return _explained(report, trial, settings)
 
 
-def _report(trial: Trial, settings: Options) -> Report:
+def _report(trial: Trial) -> Report:
     outputs, crash = trial.run()
-    report = Report(
+    return Report(
         "passed" if all(output.ok for output in outputs) else "failed",
         {name: describe(to_torch(value)) for name, value in trial.feeds.items()},
         outputs,
@@ -80,8 +87,31 @@ def _report(trial: Trial, settings: Options) -> Report:
         trial.tolerance.atol,
         notes=[crash] if crash else [],
     )
-    if report.ok:
+
+
+def _weak_evidence(report: Report, expected: list[Any]) -> list[str]:
+    """Almost any module would agree on an output with no numbers in it."""
+    return [
+        f"output {output.name!r} is {'all NaN' if value.numel() else 'empty'} on both "
+        "sides, which shows little; give real inputs with --inputs"
+        for output, value in zip(report.outputs, expected, strict=True)
+        if torch.is_tensor(value) and (value != value).all()
+    ]
+
+
+def _dequantised(report: Report, judged: bool) -> Report:
+    """A float model is meant to differ, and only its user knows by how much."""
+    note = (
+        "the module is dequantised, and onnxruntime runs the quantised model, so they "
+        "differ by its rounding\nset a limit with --rtol, or verify without "
+        "--dequantize"
+    )
+    if judged or any(output.problem for output in report.outputs):
         return report
+    return replace(report, status="approximate", notes=[note])
+
+
+def _explained(report: Report, trial: Trial, settings: Options) -> Report:
     model = trial.oracle.model
     try:
         report, blamed = explain(trial, to_program(model, settings), report)

@@ -13,7 +13,8 @@ import torch
 
 from onnx2fx.errors import UsageError
 from onnx2fx.reader.model import Graph, Node, Port
-from onnx2fx.verification.oracle import Oracle, OracleError
+from onnx2fx.verification.oracle import Oracle
+from onnx2fx.verification.session import OracleError
 from onnx2fx.verification.sizes import declared_dims, guesses, resolve, tensor_type
 
 Inputs = str | os.PathLike[str] | Mapping[str, Any]

@@ -77,6 +77,8 @@ def _explain(
         or node.op.startswith(("QLinear", "QGemm"))
     }
     sources = random_values(program)
+    if sources and _is_steady(trial):
+        sources = []
     random = downstream(graph, sources)
     traced, values = values, {k: v for k, v in values.items() if k not in random}
 
@@ -123,6 +125,15 @@ def _explain(
         note = "each step is within the tolerance, but their errors add up to more"
     guide, wrong = follow(steer=False)
     return noted(note), blame(wrong, guide.seen)
+
+
+def _is_steady(trial: Trial) -> bool:
+    """Whether these inputs switch the noise off. Each run draws other numbers."""
+    exact = replace(trial, tolerance=Tolerance(0, 0))
+    runs = (trial.oracle.outputs(trial.feeds) for _ in range(3))
+    steady = all(o.ok for run in runs for o in exact.compare(run, trial.expected))
+    trial.oracle.close()
+    return steady
 
 
 def _effect_of_rounding(trial: Trial, outputs: list[Output]) -> str | None:

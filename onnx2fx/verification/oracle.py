@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,6 @@ import onnx
 import torch
 from google.protobuf.message import EncodeError
 
-from onnx2fx.errors import Error
 from onnx2fx.reader import Source
 from onnx2fx.reader.dtypes import ONNX_TYPES
 from onnx2fx.reader.external import DataFiles
@@ -20,14 +20,9 @@ from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.tensors import from_numpy
+from onnx2fx.verification.session import OracleError, Session
 
 Feeds = Mapping[str, Any]
-
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-
-
-class OracleError(Error):
-    """onnxruntime is missing, or can't run the model."""
 
 
 def import_onnxruntime() -> ModuleType:
@@ -46,17 +41,19 @@ class Oracle:
 
     def __init__(self, source: Source, model: Model) -> None:
         self.source, self.model = source, model
-        self._session: Any = None
+        self._session: Session | None = None
 
-    def open(self) -> None:
+    def open(self) -> Session:
         self._session = self._session or _session(*self._proto())
+        return self._session
 
     def close(self) -> None:
+        if self._session:
+            self._session.close()
         self._session = None
 
     def outputs(self, feeds: Feeds) -> list[Any]:
-        self.open()
-        return _run(self._session, None, feeds)
+        return list(map(to_torch, self.open().run(None, feeds)))
 
     def values(self, names: Sequence[str], feeds: Feeds) -> dict[str, Any]:
         """Intermediate values. Those inside subgraphs are out of reach."""
@@ -71,7 +68,7 @@ class Oracle:
         for name in names:
             if name not in declared:
                 proto.graph.output.add(name=name)
-        values = _run(_session(proto, folder), names, feeds)
+        values = map(to_torch, _session(proto, folder).run(names, feeds))
         return dict(zip(names, values, strict=True))
 
     def _proto(self) -> tuple[onnx.ModelProto, Path | None]:
@@ -106,16 +103,7 @@ def to_torch(value: Any) -> Any:
     return None if value is None else from_numpy(np.asarray(value))
 
 
-def _session(proto: onnx.ModelProto, folder: Path | None) -> Any:
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    levels = onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_DISABLE_ALL
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.enable_cpu_mem_arena = False  # or freed values stay in memory
-    options.log_severity_level = 4
-    if folder:
-        options.add_session_config_entry(_DATA_FOLDER, str(folder))
+def _session(proto: onnx.ModelProto, folder: Path | None) -> Session:
     try:
         data = proto.SerializeToString()
     except (EncodeError, ValueError) as error:
@@ -124,21 +112,14 @@ def _session(proto: onnx.ModelProto, folder: Path | None) -> Any:
             "save it with external data, and pass its path"
         ) from error
     try:
-        providers = ["CPUExecutionProvider"]
-        return onnxruntime.InferenceSession(data, options, providers=providers)
-    except Exception as error:  # its errors have no base class of their own
-        reason = str(error).strip()
-        raise OracleError(f"onnxruntime can't load the model: {reason}") from error
-
-
-def _run(session: Any, names: Sequence[str] | None, feeds: Feeds) -> list[Any]:
-    try:
-        values = session.run(names, dict(feeds))
-    except Exception as error:
-        reason = str(error).strip()
-        raise OracleError(f"onnxruntime can't run the model: {reason}") from error
-    # One at a time, so that there are never two copies of them all.
-    return [to_torch(values.pop(0)) for _ in range(len(values))]
+        return Session(data, folder, torch.get_num_threads())
+    except OracleError as error:
+        # onnx is often a release ahead, and stamps every model with its newest format.
+        newest = re.search(r"max supported IR version: (\d+)", str(error))
+        if not newest or proto.ir_version <= int(newest[1]):
+            raise
+    proto.ir_version = int(newest[1])
+    return _session(proto, folder)
 
 
 def _seed_random_ops(proto: onnx.ModelProto) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from onnx2fx.errors import printable
 
-Status = Literal["passed", "failed", "random"]
+Status = Literal["passed", "failed", "random", "approximate"]
+_OPEN = ("random", "approximate")
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Report:
 
     @property
     def ok(self) -> bool | None:
-        """None if random operators leave the question open."""
-        return None if self.status == "random" else self.status == "passed"
+        """None if random operators or `dequantize` leave the question open."""
+        return None if self.status in _OPEN else self.status == "passed"
 
     def to_json(self) -> dict[str, Any]:
         """Plain data. JSON has no infinity, so such an error is None."""
@@ -76,8 +77,8 @@ class Report:
         return "\n".join([*lines, self._verdict()])
 
     def _verdict(self) -> str:
-        if self.status == "random":
-            return "random: neither passed nor failed"
+        if self.status in _OPEN:
+            return f"{self.status}: neither passed nor failed"
         how = " node by node" * self.node_by_node
         floor = f", plus {self.atol:g}" if self.atol else ""
         return f"{self.status}{how} (tolerance {self.rtol:g} of the scale{floor})"

@@ -67,6 +67,7 @@ def from_file(file: str | os.PathLike[str], device: torch.device) -> Subject:
     imported = ModuleType(f"onnx2fx_verified_{path.stem}")
     imported.__file__ = str(path)
     sys.modules[imported.__name__] = imported
+    sys.path.append(str(path.parent))  # an edit may import a file beside it
     try:
         code = decode_source(path.read_bytes())
         exec(compile(code, path, "exec"), vars(imported))
@@ -74,6 +75,8 @@ def from_file(file: str | os.PathLike[str], device: torch.device) -> Subject:
     except Exception as error:
         reason = _explain(error, str(path))
         raise ModuleError(f"can't load {os.fspath(file)}: {reason}") from error
+    finally:
+        sys.path.remove(str(path.parent))
 
 
 def _explain(error: Exception, filename: str) -> str:

@@ -6,7 +6,8 @@ import pytest
 from onnx2fx.errors import UsageError
 from onnx2fx.reader import read
 from onnx2fx.verification.inputs import find_inputs
-from onnx2fx.verification.oracle import Oracle, OracleError
+from onnx2fx.verification.oracle import Oracle
+from onnx2fx.verification.session import OracleError
 from tests.support import parse, randn
 
 

@@ -231,6 +231,8 @@ def test_a_random_model_is_neither_passed_nor_failed():
 
 def test_noise_that_is_switched_off_is_compared():
     assert onnx2fx.verify(parse(NOISY), inputs={"amount": [0.0]}).ok
+    model = parse(NOISY.replace("y = Add(a, m)", 'b = Add(a, m) ["end"] y = Tanh(b)'))
+    assert onnx2fx.verify(model, inputs={"amount": [0.0]}, rtol=0).status != "random"
 
 
 def test_a_fault_beside_a_random_op_still_fails(plant):
