@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
 
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import info
+from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.structure import hints
 from onnx2fx.structure.identifiers import identifier, unique
 
@@ -33,6 +33,9 @@ class Variables:
         return Variables(self.reserved, self.names, protected, held, self.wanted)
 
     def bind(self, nodes: Iterable[fx.Node], name: str, known: Info) -> str:
+        nodes = list(nodes)
+        if any(map(_has_default_dtype, nodes)):
+            known = replace(known, pinned=True)
         self.names.update(dict.fromkeys(nodes, name))
         self.live.add(name)
         self.held.pop(name, None)
@@ -104,6 +107,12 @@ def foresee(graph: fx.Graph) -> None:
         }
         if len(ends) == 1 and node.op != "placeholder":
             node.meta["destiny"] = ends.pop()
+
+
+def _has_default_dtype(node: fx.Node) -> bool:
+    """A choice between two numbers doesn't follow the model when that is cast."""
+    choices = (isinstance(arg, int | float) for arg in node.args[1:])
+    return op_name(node) == "where" and all(choices)
 
 
 def _sort(known: Info) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ from onnx2fx.graph.dims import Dim
 from onnx2fx.graph.values import Tensor, call, constant
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float
+from onnx2fx.reader.model import Node
 from onnx2fx.runtime import arithmetic
 
 _TERM = r"[A-Za-z]*(\.\.\.)?[A-Za-z]*"
@@ -36,6 +37,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
     broadcast: int = 0,
+    node: Node,
 ) -> Tensor:
     if transA and a.rank != 1:
         a = (
@@ -49,7 +51,7 @@ def gemm(
     elif not transB and not (b.stored and b.stored.learned and b.rank == 2):
         y = a @ b
     else:
-        weight = b if transB or not b.stored else constant(b.stored.transposed)
+        weight = b if transB else _transposed(b, node)
         if alpha == beta == 1 and (bias := _as_bias(c, weight)) is not None:
             return call(F.linear, a, weight, bias)
         y = call(F.linear, a, weight)
@@ -59,6 +61,17 @@ def gemm(
         wide = torch.promote_types(y.dtype, c.dtype)
         y = y.to(wide) + c.to(wide)
     return y.to(a.dtype)
+
+
+def _transposed(weight: Tensor, node: Node) -> Tensor:
+    """A weight that PyTorch held as [in, out] stays so, for its checkpoint to load."""
+    assert weight.stored
+    from_torch = node.name.startswith("/") or "namespace" in node.metadata
+    if not from_torch or not weight.stored.name.endswith(".weight"):
+        return constant(weight.stored.transposed)
+    view: Tensor = weight.transpose(0, 1)
+    view.node.meta["stays"] = True
+    return view
 
 
 def _as_bias(c: Tensor | None, weight: Tensor) -> Tensor | None:

@@ -17,7 +17,7 @@ from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
 from onnx2fx.rules.engine import Rules, before, inputs_of, used_once, wrap
-from onnx2fx.rules.facts import broadcasts_into, fill_of, is_float
+from onnx2fx.rules.facts import broadcasts_into, fill_of, is_float, meet
 from onnx2fx.rules.pattern import Pattern, close, either
 from onnx2fx.rules.views import axis_order, is_reshape, permuted
 
@@ -134,7 +134,9 @@ def _fused(
     (q, left), (keys, right) = _unscaled(q, head), _unscaled(keys, head)
     if rest.node is not product.node:
         return None
-    options = _mask_options(masks, product.shape, q.dtype, guarded)
+    # A mask that added keys would leave more of them than `v` has rows.
+    keys_fit = meet(product.dim_at(-1), v.dim_at(-2))
+    options = _mask_options(masks, product.shape, q.dtype, guarded, keys_fit)
     if options is None:
         return None
     k, inside = _untransposed(keys, head)
@@ -210,7 +212,11 @@ def _untransposed(keys: Tensor, head: Dim) -> tuple[Tensor, Scale]:
 
 
 def _mask_options(
-    masks: tuple[Mask, ...], shape: Shape, dtype: torch.dtype, guarded: bool
+    masks: tuple[Mask, ...],
+    shape: Shape,
+    dtype: torch.dtype,
+    guarded: bool,
+    keys_fit: bool,
 ) -> dict[str, Any] | None:
     """The arguments that mask as `masks` do; None if none give the same result."""
     if not masks:
@@ -224,7 +230,8 @@ def _mask_options(
     per_matrix = broadcasts_into(x.shape and x.shape[:-2], shape[:-2])
     if per_matrix and masking.is_causal(x, mask.open_value, shape[-2:]):
         return {"is_causal": True}
-    if not broadcasts_into(x.shape, shape):
+    end = -1 if keys_fit else None
+    if not broadcasts_into(x.shape and x.shape[:end], shape[:end]):
         return None
     has_keys = masking.leaves_rows_open(x, mask.open_value)
     if mask.fill is None:

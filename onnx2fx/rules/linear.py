@@ -1,12 +1,13 @@
 """Matrix products with a weight."""
 
 import re
+from contextlib import nullcontext
 from typing import Any
 
 import torch.nn.functional as F
 
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, inputs_of
+from onnx2fx.rules.engine import Rules, before, inputs_of
 from onnx2fx.rules.pattern import Call, either
 from onnx2fx.rules.views import axis_order
 from onnx2fx.rules.weights import behind_views, per_feature
@@ -47,6 +48,37 @@ def on_any_rank(x: Tensor, w: Tensor, b: Any, sizes: Any, root: Tensor) -> Any:
     if b is None:
         return call(F.linear, x, w)
     return call(F.linear, x, w, b) if b.rank == 1 else None
+
+
+@RULES.add(
+    lambda x, rows, w, b, sizes: x.reshape(rows).linear(w, b).reshape(sizes),
+    anchor="linear",
+)
+def reshape_first(
+    x: Tensor,
+    rows: tuple[Any, ...],
+    w: Tensor,
+    b: Any,
+    sizes: tuple[Any, ...],
+    root: Tensor,
+) -> Tensor | None:
+    """The same, where the flattening also joins attention heads."""
+    if (
+        len(rows) != 2
+        or len(sizes) < 3
+        or w.rank != 2
+        or (b is not None and b.rank != 1)
+    ):
+        return None
+    outputs, inputs = w.dim_at(0), w.dim_at(1)
+    if not isinstance(sizes[-1], int) or not isinstance(inputs, int):
+        return None
+    if sizes[-1] != outputs:
+        return None
+    # It stays with the transposition of the heads, and out of the projection.
+    with before(root.node, x.node) if axis_order(x.node) else nullcontext():
+        x = x.reshape(*sizes[:-1], inputs)
+    return call(F.linear, x, w) if b is None else call(F.linear, x, w, b)
 
 
 @RULES.add(lambda equation, a, b: Call("einsum", (equation, a, b)))

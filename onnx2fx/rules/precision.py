@@ -77,8 +77,24 @@ def _cast_defaults(graph: fx.Graph) -> None:
         takes_numbers = name == "where" or name in ARITHMETIC
         if takes_numbers and _is_float32(node) and not known.pinned:
             users = [user for user in node.users if not _takes_any_float(user)]
-            if users and not any(map(_is_float, node.all_input_nodes)):
+            if not users or any(map(_is_float, node.all_input_nodes)):
+                continue
+            if name == "where" and torch.finfo(torch.float32).min in node.args[1:]:
+                _fill_instead(node)
+            else:
                 _cast_for(users, node)
+
+
+def _fill_instead(node: fx.Node) -> None:
+    """The lowest number follows the model, and float64's would overflow a `where`."""
+    flags, chosen, other = node.args
+    with node.graph.inserting_before(node):
+        filled = node.graph.create_node(
+            "call_function", torch.full_like, (flags, other), {"dtype": torch.float32}
+        )
+    filled.meta = {k: v for k, v in node.meta.items() if k in ("info", "source")}
+    node.op, node.target = "call_method", "masked_fill"
+    node.args = filled, flags, chosen
 
 
 def _cast_for(users: list[fx.Node], node: fx.Node) -> None:

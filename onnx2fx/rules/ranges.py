@@ -58,8 +58,12 @@ def every_element(
     x: Tensor, flat: Any, rows: Tensor, width: Any, columns: Tensor, root: Tensor
 ) -> Tensor | None:
     """`x[rows, columns]` with whole ranges, as the TorchScript exporter writes it."""
-    if flat not in ((-1,), (-1, 1)) or x.rank != 2 or _as_size(width) != x.dim_at(1):
+    if flat not in ((-1,), (-1, 1)) or not x.shape or len(x.shape) < 2:
         return None
+    if _as_size(width) != (size := dims.product(x.shape[1:])):
+        return None
+    if x.rank != 2:
+        x = x.flatten(1).typed(x.dtype, [x.shape[0], size])
     return _spread(x, [rows, columns], root)
 
 

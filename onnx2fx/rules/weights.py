@@ -87,6 +87,8 @@ def _step(node: fx.Node) -> Step | None:
     shape, dtype = dims.static(info(node).shape), info(node).dtype
     if shape is None or dtype is None or len(node.all_input_nodes) != 1:
         return None
+    if node.meta.get("stays"):
+        return None
     if op_name(node) == "to":
         before = info(node.all_input_nodes[0]).dtype
         plain = all(

@@ -152,6 +152,9 @@ class _Grouper:
             for n in operands
         ):
             return False
+        [first, *others] = call.steps
+        if not others and op_name(first) == "linear" and len(weights(first)) == 1:
+            return False  # a head that only borrows the embedding's table
         is_item = call.path[-1].isdigit() and any(n.op == "call_module" for n in inside)
         has_weights = any(self.weights[node] for node in call.steps)
         return is_item or has_weights or len(call.steps) >= _MIN_STEPS

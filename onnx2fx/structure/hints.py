@@ -10,11 +10,12 @@ from torch import fx
 
 from onnx2fx.graph.dims import Shape, Sym
 from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import info, layer, op_name
+from onnx2fx.graph.nodes import info, layer, op_name, stored
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.identifiers import identifier, singular, snake_case
 from onnx2fx.structure.kinds import ATTENTION, VIEWS
 from onnx2fx.structure.layout import Path
+from onnx2fx.structure.paths import original_path
 
 Namer = Callable[[Any, fx.Node], str]
 
@@ -117,6 +118,12 @@ def tensor_attribute(data: Stored, user: fx.Node) -> str:
     role = _TENSORS.get(op_name(user))
     if not data.learned:
         return role or "table"
+    if op_name(user) == "linear" and _holds(user.args[1], data):
+        # `in_proj_weight` goes with `in_proj_bias`, which exporters don't rename.
+        bias = stored(user.args[-1])
+        name = ((bias and original_path(bias)) or ("",))[-1]
+        if name.endswith("_bias"):
+            return f"{name.removesuffix('bias')}weight"
     is_bias = role == "offset" or (len(user.args) > 2 and _holds(user.args[-1], data))
     return "bias" if is_bias else role or "weight"
 
@@ -154,6 +161,8 @@ def _axis_names(shape: Shape) -> tuple[str, ...]:
     dynamic = [isinstance(dim, Sym) for dim in shape[1:]]
     if dynamic == [True, True, False]:
         return "batch", "height", "width", "channels"
+    if dynamic == [True, True]:
+        return "batch", "rows", "columns"
     if dynamic == [False, True]:
         return "batch", "channels", "length"
     if dynamic == [False, True, False]:

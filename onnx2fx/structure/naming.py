@@ -73,8 +73,8 @@ def _from_contents(kind: Kind) -> str:
     ]
     own = [op_name(node) for node in block.graph.nodes]
     attentions = sum(op_name(node) == ATTENTION for node in nodes)
-    if block.path == ("model",):
-        return "Network"
+    if block.path[-1:] == ("model",):
+        return f"{_from_path(block.path[:-1])}Network"
     if attentions:
         is_layer = attentions <= 2 and sum("Norm" in name for name in layers) >= 2
         return "TransformerLayer" if is_layer else "AttentionBlock"
@@ -90,6 +90,12 @@ def _from_contents(kind: Kind) -> str:
         return "ConvBlock" if convolutions == 1 else "ConvStack"
     if not layers and any("norm" in name for name in own):
         return "Norm"
+    if (
+        not layers
+        and set(filter(None, own)) == {"mul", "add"}
+        and len(block.inputs) == 1
+    ):
+        return "Affine"
     if layers == ["Linear"] and {"chunk", "mul"} <= set(own):
         return "GatedLinear"
     return "MLP" if layers.count("Linear") > 1 else "Block"

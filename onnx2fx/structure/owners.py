@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from onnx2fx.graph.coerce import is_literal
 from onnx2fx.graph.layer import Layer
@@ -90,7 +90,9 @@ def make_layers(graph: fx.Graph, scopes: Scopes) -> dict[Member, Path]:
         path = census.path_of(node, found, own)
         key = found.cls, repr(found.arguments), tuple(own) or path or found
         if key not in instances:
-            if not layer(node) and (claimed & {*own} or census.keeps_names(own, path)):
+            if not layer(node) and (
+                claimed & {*own} or census.keeps_names(found, own, path)
+            ):
                 continue
             instances[key] = found
             claimed.update(own)
@@ -123,8 +125,11 @@ class _Census:
         self.uses = Counter[tuple[Path, Member]]()
         self.weights: defaultdict[Path, set[Member]] = defaultdict(set)
         self.holders: set[Path] = set()  # modules with a named tensor further down
+        self.projections: set[Path] = set()
         for node, scope in scopes.of.items():
             used = weights(node)
+            if op_name(node) == "linear":
+                self.projections.add(innermost(scope))
             self.uses.update((innermost(scope), member) for member in used)
             for level in scope:
                 self.steps[level] += not info(node).host
@@ -142,7 +147,7 @@ class _Census:
 
     def path_of(self, node: fx.Node, found: Layer, own: list[Stored]) -> Path | None:
         for slot, data in found.tensors.items():
-            path = original_path(data)
+            path = None if self.is_borrowed(found, data) else original_path(data)
             if path and len(path) > 1 and path[-1] == slot:
                 return None if path[:-1] in self.holders else path[:-1]
         module = innermost(self.scopes.of.get(node, ()))
@@ -154,8 +159,15 @@ class _Census:
         limit = calls * (_MAX_STEPS_OF_A_LAYER if loose else 1)
         return module if self.steps[module] <= limit else None
 
-    def keeps_names(self, own: list[Stored], path: Path | None) -> bool:
+    def is_borrowed(self, found: Layer, data: Stored) -> bool:
+        """Whether an embedding's table has the name of the head that is tied to it."""
+        named = (original_path(data) or ())[:-1]
+        is_head = bool(named) and named in self.projections
+        return is_head and found.cls is nn.Embedding
+
+    def keeps_names(self, found: Layer, own: list[Stored], path: Path | None) -> bool:
         """Whether a layer would rename weights that a checkpoint knows by name."""
+        own = [data for data in own if not (path and self.is_borrowed(found, data))]
         names = [name for data in own if len(name := original_path(data) or ()) > 1]
         fits = any(
             name[:-1] == path and name[-1] in ("weight", "bias") for name in names

@@ -47,7 +47,7 @@ class _Reader:
         """Serve the uses inside the call; return those that only a caller can."""
         operands = [n for step in self.call.steps for n in step.all_input_nodes]
         outer = [n for n in operands if n not in self.inside]
-        outer.sort(key=lambda node: node not in self.flow.learned)
+        outer.sort(key=lambda node: not self._is_stream(node))
         self.offer(outer, self.arguments)
         for item in self.call.items:
             if isinstance(item, Call):
@@ -61,6 +61,13 @@ class _Reader:
                 self._serve(user, size)
             self.offer(made, self.locals)
         return self.unserved
+
+    def _is_stream(self, node: fx.Node) -> bool:
+        """Also one that no weight has touched yet, or a first layer would differ."""
+        sums = (u for u in node.users if u in self.inside and op_name(u) == "add")
+        return node in self.flow.learned or any(
+            u in self.flow.learned and info(u).shape == info(node).shape for u in sums
+        )
 
     def _serve(self, user: fx.Node, size: fx.Node) -> None:
         key = info(size).value or size

@@ -187,7 +187,7 @@ def test_layers_share_one_mask():
         p2 = Softmax(z2) y2 = MatMul(p2, v)"""
     body = SCORES + MASKS["added"] + PLAIN + second
     model = attention(body, QKV + ", bool[B, 1, 1, N] m", "y2", low=LOWEST)
-    assert calls(model, feeds(m=FLAGS)) == {"where": 1, SDPA: 2}
+    assert calls(model, feeds(m=FLAGS)) == {"full_like": 1, "masked_fill": 1, SDPA: 2}
 
 
 def test_a_softmax_in_wider_precision():
@@ -218,3 +218,10 @@ def test_operands_that_broadcast(shapes):
     model = attention(body + GUARDED, inputs + ", bool[3, 1] m", low=-np.inf)
     mask = np.array([[True], [False], [True]])
     assert calls(model, given | {"m": mask}) == {SDPA: 1}
+
+
+@pytest.mark.parametrize(("rows", "fuses"), [("N", True), ("M", False)])
+def test_a_mask_of_unknown_length_fits_if_there_is_a_value_for_each_key(rows, fuses):
+    inputs = QKV.replace("N, 4] v", f"{rows}, 4] v") + ", float[B, 1, 1, K] m"
+    model = attention(SCORES + "z = Add(s, m)" + GUARDED, inputs)
+    assert (calls(model, feeds(m=randn(2, 1, 1, 3))) == {SDPA: 1}) == fuses

@@ -66,7 +66,7 @@ def test_a_parameter_outside_a_layer_keeps_its_layout():
     assert calls(model, x_of(4, 3)) == {"unsqueeze": 1, "mul": 1}
 
 
-@pytest.mark.parametrize(("after", "reshapes"), [([2, 3, 5], 0), ([3, 2, 5], 2)])
+@pytest.mark.parametrize(("after", "reshapes"), [([2, 3, 5], 0), ([3, 2, 5], 1)])
 def test_gemm_between_reshapes(after, reshapes):
     body = "m = Reshape(x, rows) p = Gemm(m, fc_weight, fc_bias) y = Reshape(p, after)"
     model = build("float[2, 3, 4] x", body, rows=[-1, 4], after=after, **WEIGHTS)
@@ -86,3 +86,10 @@ def test_einsum(equation, name):
     body = f'y = Einsum<equation="{equation}">(x, z)'
     model = build("float[2, 3, 3] x, float[2, 3, 3] z", body)
     assert name in calls(model, {**x_of(2, 3, 3), "z": randn(2, 3, 3, seed=1)})
+
+
+@pytest.mark.parametrize(("sizes", "reshapes"), [([2, -1, 5], 1), ([2, 5, -1], 2)])
+def test_heads_are_joined_in_one_reshape(sizes, reshapes):
+    body = "r = Reshape(x, rows) p = Gemm(r, fc_weight, fc_bias) y = Reshape(p, sizes)"
+    model = build("float[2, N, 2, 2] x", body, rows=[-1, 4], sizes=sizes, **WEIGHTS)
+    assert calls(model, x_of(2, 3, 2, 2)) == {"linear": 1, "reshape": reshapes}

@@ -91,3 +91,12 @@ def test_a_mask_is_computed_without_its_leading_axes():
     model = build("bool[B, N] m", body, after=[0, 1, 3], before=[0, 1, 2], **NUMBERS)
     calls(model, *MASKS)
     assert [info(node).rank for node in find(model, "le")] == [2]
+
+
+def test_an_image_mask_indexed_by_whole_ranges():
+    body = "m = Flatten(image) " + RANGES.format(start="zero") + FLAT
+    body = body.replace("n = Gather(shape, one)", "n = Mul(h, w)")
+    sizes = "all = Shape(image) h = Gather(all, one) w = Gather(all, two) "
+    axes = {"after": [1, 2, 3], "before": [0, 1, 2]}
+    model = build("bool[B, H, W] image", sizes + body, two=2, **axes, **NUMBERS)
+    assert "arange" not in calls(model, {"image": randn(2, 3, 5) > 0})

@@ -306,3 +306,60 @@ def test_the_stream_comes_before_a_position_bias_and_no_class_needs_a_number():
     assert type(first.attention).__name__ == "EncoderAttentionWithTable"
     x, bias = first(torch.randn(2, 3, 8), torch.zeros(3, 3, dtype=torch.int64))
     assert (x.shape, bias.shape) == ((2, 3, 8), (3, 3))
+
+
+class Projection(nn.Module):
+    """Holds its weight as [in, out], unlike nn.Linear."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(8, 8))
+        self.bias = nn.Parameter(torch.empty(8))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x.view(-1, 8), self.weight).view(x.shape)
+
+
+@both_exporters
+def test_a_weight_keeps_the_layout_of_its_checkpoint(exporter):
+    net = nn.Sequential(Projection(), nn.Tanh(), Projection())
+    assert_same_parameters(roundtrip(net, exporter)[0], net)
+
+
+def test_an_embedding_that_has_the_name_of_its_tied_head_gets_its_own():
+    net, ids = Tied(), torch.tensor([[1, 5, 10]])
+    net.head.bias = None
+    model = export(net, ids, do_constant_folding=False)
+    [table] = model.graph.initializer
+    for node in model.graph.node:
+        node.input[:] = ["head.weight" if n == table.name else n for n in node.input]
+    table.name = "head.weight"
+    assert_same_parameters(convert(model, ids), net)
+    assert classes(code_of(model)) == ["Model"]
+
+
+class Querying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 8)
+
+    def forward(self, x, positions):
+        h = self.project(x + positions)
+        return h.reshape(h.shape[0], -1, 2, 4).softmax(-1).flatten(2) + x
+
+
+class FromZeros(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(8, 8)
+        self.layers = nn.ModuleList(Querying() for _ in range(3))
+
+    def forward(self, x):
+        positions, x = self.embed(x), torch.zeros_like(x)
+        for layer in self.layers:
+            x = layer(x, positions)
+        return x
+
+
+def test_a_first_layer_that_starts_from_zeros_is_like_the_others():
+    assert len(classes(roundtrip(FromZeros())[1])) == 2

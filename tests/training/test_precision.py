@@ -140,3 +140,25 @@ def test_a_module_with_no_float_of_its_own_follows_the_dtype(dtype):
     model = parse(text, w=randn(6, 6), v=randn(6, 4), **NUMBERS)
     assert hasattr(onnx2fx.load(model), "pre")
     check_halved(model, randn(3, 6), dtype, keep=np.tri(3, 6, dtype=np.int64))
+
+
+@pytest.mark.parametrize("low", [-1e9, np.finfo("f4").min])
+def test_a_choice_of_two_numbers_follows_a_model_with_no_float_input(low, dtype):
+    model = parse(
+        """g (int64[N] a_long_name_for_the_ids, bool[N] a_long_name_for_the_mask) => (y)
+        {
+            m = Where (a_long_name_for_the_mask, nothing, lowest)
+            x = Gather (table, a_long_name_for_the_ids)
+            sum = Add (x, m)
+            y = Max (sum, m)
+        }""",
+        nothing=np.float32(0),
+        lowest=np.float32(low),
+        table=randn(100, 1),
+    )
+    inputs = np.array([3, 4]), np.array([True, False])
+    module = check(
+        model, dict(zip((i.name for i in model.graph.input), inputs, strict=True))
+    )
+    for each in (dtype, torch.float64):
+        assert module.to(each)(*map(torch.from_numpy, inputs)).dtype == each

@@ -13,6 +13,7 @@ from onnx2fx.ops.convolution import conv
 from onnx2fx.ops.linear import gemm
 from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.registry import op
+from onnx2fx.reader.model import Node
 
 # Each activation, and how many settings it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
@@ -97,8 +98,9 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    node: Node,
 ) -> Tensor:
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, node=node)
     values = [v for v in (activation_alpha, activation_beta) if v is not None]
     return _activated(y, activation, values)
 
