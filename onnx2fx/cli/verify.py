@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -49,16 +51,17 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        report = onnx2fx.verify(
-            arguments.model,
-            module=arguments.module,
-            inputs=arguments.inputs,
-            dims=dict(arguments.dim),
-            device=arguments.device,
-            rtol=arguments.rtol,
-            atol=arguments.atol,
-            plugin=arguments.plugin,
-        )
+        with redirect_stdout(sys.stderr):  # a plugin or an edited module may print
+            report = onnx2fx.verify(
+                arguments.model,
+                module=arguments.module,
+                inputs=arguments.inputs,
+                dims=dict(arguments.dim),
+                device=arguments.device,
+                rtol=arguments.rtol,
+                atol=arguments.atol,
+                plugin=arguments.plugin,
+            )
     except onnx2fx.Error as error:
         if arguments.json:
             print(json.dumps({"ok": False, "status": "error", "error": str(error)}))

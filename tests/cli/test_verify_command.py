@@ -52,3 +52,13 @@ def test_errors_set_the_exit_status(source, capsys):
     assert json.loads(capsys.readouterr().out)["status"] == "error"
     with pytest.raises(SystemExit, match="2"):
         main(["verify", source, "--dim", "n"])
+
+
+def test_an_edit_may_print_and_import_its_neighbour(source, tmp_path, capsys):
+    path = onnx2fx.convert(source, tmp_path).module_path
+    (tmp_path / "my_logging.py").write_text("def log(x):\n    print(x)\n    return x\n")
+    code = path.read_text().replace("torch.cos(x)", "log(torch.cos(x))")
+    path.write_text(f"from my_logging import log\n{code}")
+    assert main(["verify", source, "--module", str(path), "--json"]) == 0
+    captured = capsys.readouterr()
+    assert json.loads(captured.out)["ok"] and "tensor(" in captured.err
