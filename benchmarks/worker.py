@@ -122,4 +122,5 @@ def serve(worker: Worker) -> None:
 
 
 if __name__ == "__main__":
+    torch.backends.cudnn.allow_tf32 = False  # or no engine's answer would count
     serve(Worker(*sys.argv[1:]))

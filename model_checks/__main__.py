@@ -61,6 +61,7 @@ def _report(check: Check, rebuild: bool) -> str:
     if result.error is not None:
         error = f"error {result.error:.1e} {check.compare.remark}".strip()
         facts[:0] = [f"{result.nodes} nodes", f"{result.lines} lines", error]
+    facts += [f"{error:.1e} on {device}" for device, error in result.devices.items()]
     print(f"{result.status:8}{check.name:26}{', '.join(facts)}")
     for reason in filter(None, [*result.problems, result.skipped]):
         print(textwrap.indent(reason, " " * 8))

@@ -81,6 +81,7 @@ class Result:
     nodes: int | None = None
     lines: int | None = None
     error: float | None = None
+    devices: dict[str, float] = field(default_factory=dict)  # the error on each GPU
 
     @property
     def status(self) -> str:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from model_checks import cache
 from model_checks.comparisons import Outputs
 from model_checks.environment import ensure_built
 from model_checks.expectations import Generated, formatted, lint_free
+from model_checks.fitness.devices import full_precision, real_devices, tensors_in
 from model_checks.registry import Check, UnavailableError
 from model_checks.results import Result
 from model_checks.toolkit.runtime import session
@@ -50,11 +52,18 @@ def _run(check: Check, folder: Path, result: Result) -> None:
     result.error = max(map(measure, printed, wanted))
     if result.error > limit:
         result.problems.append(f"the error is over the limit of {limit:g}")
+    for device in real_devices():
+        got = _outputs(onnx2fx.load(source, device), feeds, device)
+        result.devices[device] = max(map(measure, got, wanted))
+        if result.devices[device] > limit:
+            result.problems.append(f"on {device}, the error is over {limit:g}")
     if check.compare.node_by_node:
-        for feed in feeds:
-            report = onnx2fx.verify(source, module=generated.path, inputs=feed)
+        for device, feed in product(["cpu", *real_devices()], feeds):
+            report = onnx2fx.verify(
+                source, module=generated.path, inputs=feed, device=device
+            )
             if not report.ok:
-                result.problems.append(f"verify doesn't pass it\n{report}")
+                result.problems.append(f"verify doesn't pass it on {device}\n{report}")
 
     others = {
         "--flat": lambda: onnx2fx.load(source, flat=True),
@@ -90,9 +99,10 @@ def _run_standalone(module: Path, feeds: list[Feed]) -> list[Outputs]:
 
 
 @torch.no_grad()
-def _outputs(module: Callable, feeds: list[Feed]) -> list[Outputs]:
-    results = [module(*map(torch.tensor, feed.values())) for feed in feeds]
-    return [[y.numpy() for y in (r if isinstance(r, tuple) else [r])] for r in results]
+def _outputs(module: Callable, feeds: list[Feed], device: str = "cpu") -> list[Outputs]:
+    inputs = [[torch.tensor(x, device=device) for x in f.values()] for f in feeds]
+    with full_precision():
+        return [[y.cpu().numpy() for y in tensors_in(module(*xs))] for xs in inputs]
 
 
 def _python(*arguments: str | os.PathLike[str]) -> None:

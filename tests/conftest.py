@@ -13,6 +13,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # it keeps only three digits
     settings.register_profile(
         "onnx2fx",
         max_examples=500 if config.getoption("--long") else 25,

@@ -1,5 +1,6 @@
 """Builds small models, and checks their printed source against an oracle."""
 
+import copy
 import math
 
 import numpy as np
@@ -7,8 +8,10 @@ import onnx
 import onnxruntime
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 import onnx2fx
+from model_checks.fitness.devices import real_devices, tensors_in
 from onnx2fx import pipeline
 from onnx2fx.graph.dims import Sym
 from onnx2fx.options import Options
@@ -124,7 +127,8 @@ def check(model, *all_feeds, expected=None, rtol=1e-4, atol=1e-5, **options):
     """Check the printed source and `to_fx` on each of the feeds; return the module.
 
     The oracle is onnxruntime, unless `expected` gives the outputs for each feed. Also
-    checks that no input is changed, and that all inferred dtypes and sizes are true.
+    checks that no input is changed, that all inferred dtypes and sizes are true, and
+    the result on any GPU that is present.
     """
     module, graph = onnx2fx.load(model, **options), onnx2fx.to_fx(model, **options)
     for index, feeds in enumerate(all_feeds):
@@ -135,7 +139,21 @@ def check(model, *all_feeds, expected=None, rtol=1e-4, atol=1e-5, **options):
             assert_same(graph(*inputs), wanted, rtol, atol)
             assert_same(InferenceChecker(graph).run(*inputs), wanted, rtol, atol)
         assert_same(tuple(inputs), arguments(model, feeds), 0, 0)
+        for device in real_devices():
+            has_float64 = any(t.dtype == torch.float64 for t in tensors_in(inputs))
+            if device != "mps" or not has_float64:
+                assert_same(run_on(device, module, inputs), wanted, rtol, atol)
     return module
+
+
+@torch.no_grad()
+def run_on(device, module, inputs):
+    """The result of a copy of `module` on `device`, brought back to the CPU."""
+    moved = tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
+    got = copy.deepcopy(module).to(device)(*moved)
+    if tensors_in((inputs, module.state_dict())):
+        assert all(y.device.type == device for y in tensors_in(got))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, got)
 
 
 class InferenceChecker(fx.Interpreter):

@@ -54,10 +54,10 @@ def _file(name: str) -> Path:
     return cache.folder("results", "fitness", f"{name}.json")
 
 
-def run(check: Check, backend: str, only: list[str] | None = None) -> Fitness:
+def run(check: Check, backend: str, device: str, only: list[str] | None) -> Fitness:
     result = Fitness(check.name)
     try:
-        subject = Subject(check, ensure_built(check), backend, result)
+        subject = Subject(check, ensure_built(check), backend, device, result)
     except UnavailableError as reason:
         result.skipped = str(reason)
         return result
@@ -66,7 +66,7 @@ def run(check: Check, backend: str, only: list[str] | None = None) -> Fitness:
         return result
     for name in only or STEPS:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), devices.full_precision():
                 STEPS[name](subject)
         except Exception as failure:
             text = f"{type(failure).__name__}: {failure}"
@@ -75,17 +75,20 @@ def run(check: Check, backend: str, only: list[str] | None = None) -> Fitness:
 
 
 class Subject:
-    def __init__(self, check: Check, folder: Path, backend: str, result: Fitness):
+    def __init__(
+        self, check: Check, folder: Path, backend: str, device: str, result: Fitness
+    ):
         self.name, self.limit = check.name, check.compare.limit
         self.backend, self.result = backend, result
         self.source = folder / "model.onnx"
-        self.model = onnx2fx.load(self.source)
+        self.model = onnx2fx.load(self.source, device)
         self.whole = check.name not in GRAPH_BREAKS
         graph = load_without_weights(self.source)[0].graph
         feeds = [dict(np.load(file)) for file in sorted(folder.glob("inputs_*.npz"))]
         self.ports = [port for port in graph.input if port.name in feeds[0]]
         self.all_inputs = [
-            [torch.from_numpy(feed[port.name]) for port in self.ports] for feed in feeds
+            [torch.tensor(feed[port.name], device=device) for port in self.ports]
+            for feed in feeds
         ]
         self.inputs = self.all_inputs[0]
 
@@ -138,12 +141,6 @@ def _devices(subject: Subject) -> None:
         raise AssertionError(found)
     if subject.whole:
         devices.run_on_fake_cuda(model, inputs)
-    for device in devices.real_devices():
-        with torch.no_grad():
-            moved = copy.deepcopy(model).to(device)
-            got = outputs_of(moved, [x.to(device) for x in inputs])
-        if not all(y.device.type == device and y.isfinite().all() for y in got):
-            raise AssertionError(f"an output is not finite, or not on {device}")
 
 
 def _half(subject: Subject) -> None:

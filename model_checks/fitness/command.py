@@ -12,6 +12,7 @@ from model_checks.families import CHECKS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all")
     parser.add_argument("--backend", default="aot_eager", help="for torch.compile")
+    parser.add_argument("--device", default="cpu", help="where the models run")
     parser.add_argument(
         "--only", action="append", choices=fitness.STEPS, help="may be repeated"
     )
@@ -24,7 +25,9 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     everything = fitness.extras.BY_MODEL if arguments.only == ["extras"] else CHECKS
     for name in arguments.names or sorted(everything):
         start = time.process_time()
-        result = fitness.run(CHECKS[name], arguments.backend, arguments.only)
+        result = fitness.run(
+            CHECKS[name], arguments.backend, arguments.device, arguments.only
+        )
         if "compile" in (arguments.only or fitness.STEPS):
             result.save()
         facts = filter(None, [result.compiles, f"{time.process_time() - start:.0f} s"])

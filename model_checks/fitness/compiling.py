@@ -36,7 +36,9 @@ def error(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> float:
     """The largest difference in any tensor, as a share of that tensor's scale."""
     if [y.shape for y in got] != [y.shape for y in wanted]:
         return torch.inf
-    pairs = [(a.detach().cpu(), b.detach()) for a, b in zip(got, wanted, strict=True)]
+    pairs = [
+        (a.detach().cpu(), b.detach().cpu()) for a, b in zip(got, wanted, strict=True)
+    ]
     errors = [
         (a.double() - b.double()).abs().max() / (b.double().abs().max() or 1)
         for a, b in pairs

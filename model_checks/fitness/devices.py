@@ -1,6 +1,7 @@
 """Finds, with no GPU, what would go wrong on one."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,11 @@ class Findings:
 def real_devices() -> list[str]:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
     return [name for name, available in present.items() if available]
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """cuDNN's default is TensorFloat-32, which keeps only three digits."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -25,7 +25,7 @@ def free_batch(subject) -> None:
     """A batch must equal onnxruntime's results on its items."""
     [image] = subject.inputs
     items = [image, image.flip(2), image.flip(3) * 0.5, image.roll(9, 3)]
-    model = onnx2fx.load(subject.source, free_batch=True)
+    model = onnx2fx.load(subject.source, image.device, free_batch=True)
     got = outputs_of(model, [torch.cat(items)])
     singly = [_onnxruntime(subject.source, [item]) for item in items]
     wanted = [torch.cat(parts) for parts in zip(*singly, strict=True)]
@@ -60,7 +60,7 @@ def lora(subject) -> None:
 def _onnxruntime(path: Path, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     runner = session(path)
     ports = zip(runner.get_inputs(), inputs, strict=True)
-    outputs = runner.run(None, {port.name: x.numpy() for port, x in ports})
+    outputs = runner.run(None, {port.name: x.cpu().numpy() for port, x in ports})
     return list(map(torch.from_numpy, outputs))
 
 

@@ -11,14 +11,13 @@ import pytest
 import torch
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_map_only
 
 import onnx2fx
 from model_checks.fitness import devices
 from tests.conformance import suite
-from tests.conformance.expected_failures import REFUSED
+from tests.conformance.expected_failures import REFUSED, WRONG_VALUES
 from tests.conformance.test_onnx_suite import all_cases
-from tests.support import assert_same, to_torch
+from tests.support import assert_same, run_on, to_torch
 
 SAMPLE_ONE_IN = 12
 
@@ -63,9 +62,13 @@ def test_runs_on_any_device(case, variant):
         devices.run_on_fake_cuda(with_lstm_biases(module), inputs)
     except NEEDS_DATA:
         assert found.host_reads
+    comparable = not case.random and case.name not in WRONG_VALUES
     for device in devices.real_devices():
-        if not (case.random or (device == "mps" and has_float64)):
-            check_on(device, module, inputs, case)
+        if comparable and not (device == "mps" and has_float64):
+            # onnx's runner allows bfloat16 two units in the last place.
+            coarse = any(t.dtype == torch.bfloat16 for t in devices.tensors_in(inputs))
+            rtol = max(case.rtol, 2**-6 * coarse)
+            assert_same(run_on(device, module, inputs), expected, rtol, case.atol)
 
 
 def with_lstm_biases(module):
@@ -90,15 +93,3 @@ def asks_for_float64(model, given, expected):
         if exponent.is_floating_point() and base.dtype in (torch.int32, torch.int64):
             return True
     return onnx.TensorProto.DOUBLE in casts or any(t.dtype in wide for t in tensors)
-
-
-@torch.no_grad()
-def check_on(device, module, inputs, case):
-    wanted = module(*inputs)
-    got = module.to(device)(
-        *tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
-    )
-    assert all(y.device.type == device for y in devices.tensors_in(got))
-    got = tree_map_only(torch.Tensor, torch.Tensor.cpu, got)
-    wanted = wanted if isinstance(wanted, tuple) else [wanted]
-    assert_same(got, wanted, rtol=max(case.rtol, 1e-2), atol=max(case.atol, 1e-3))
