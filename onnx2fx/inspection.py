@@ -12,8 +12,10 @@ from onnx import TensorProto
 from onnx2fx.errors import Error, InvalidModelError
 from onnx2fx.graph.types import declared_info
 from onnx2fx.lower.support import Unsupported, unsupported_ops
+from onnx2fx.reader.attributes import text
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.formats import load_file
+from onnx2fx.reader.limits import MAX_RANK
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.parse import parse_model
 from onnx2fx.reader.protos import all_nodes, all_tensors
@@ -62,7 +64,9 @@ class _LenientFiles(DataFiles):
         self.problems: dict[str, str] = {}
 
     def locate(self, proto: TensorProto, name: str, length: int) -> Extent:
-        location = {e.key: e.value for e in proto.external_data}.get("location", "")
+        location = {e.key: text(e.value) for e in proto.external_data}.get(
+            "location", ""
+        )
         try:
             extent = super().locate(proto, name, length)
         except InvalidModelError as error:
@@ -79,7 +83,7 @@ def inspect(path: Path) -> Summary:
         raise InvalidModelError("not an ONNX model: it has no graph")
     files = _LenientFiles(path.absolute(), embedded)
     problems, unsupported = [], []
-    ops = [(node.domain, node.op_type) for node in all_nodes(proto)]
+    ops = [(text(node.domain), text(node.op_type)) for node in all_nodes(proto)]
     try:
         model = parse_model(proto, files)
         ops = [(node.domain, node.op) for node in model.graph.all_nodes()]
@@ -88,16 +92,20 @@ def inspect(path: Path) -> Summary:
         problems.append(str(error))
     names = [".".join(filter(None, op)) for op in ops if op != ("", "Constant")]
     stored = {tensor.name for tensor in proto.graph.initializer}
+    stored |= {tensor.values.name for tensor in proto.graph.sparse_initializer}
     return Summary(
-        producer=f"{proto.producer_name} {proto.producer_version}".strip(),
+        producer=f"{text(proto.producer_name)} {text(proto.producer_version)}".strip(),
         ir_version=proto.ir_version,
-        opsets={each.domain or "ai.onnx": each.version for each in proto.opset_import},
+        opsets={
+            text(each.domain) or "ai.onnx": each.version for each in proto.opset_import
+        },
         inputs=[_value(v) for v in proto.graph.input if v.name not in stored],
         outputs=[_value(v) for v in proto.graph.output],
         parameters=sum(
             count
             for tensor in all_tensors(proto)
-            if (count := math.prod(tensor.dims)) > 1
+            if len(tensor.dims) <= MAX_RANK
+            and (count := math.prod(tensor.dims)) > 1
             and tensor.data_type not in _NOT_WEIGHTS
         ),
         external_files=[
@@ -133,9 +141,11 @@ def _value(value: onnx.ValueInfoProto) -> Value:
     shape = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param or "?"
+        else text(dim.dim_param) or "?"
         for dim in tensor.shape.dim
     ]
     return Value(
-        value.name, template.format(name), shape if tensor.HasField("shape") else None
+        text(value.name),
+        template.format(name),
+        shape if tensor.HasField("shape") else None,
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 import textwrap
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     from onnx2fx.plugins import load_plugins
 
     try:
-        load_plugins(arguments.plugin)
+        with redirect_stdout(sys.stderr):
+            load_plugins(arguments.plugin)
         with about(arguments.model):
             summary = inspect(arguments.model)
     except Error as error:

@@ -58,10 +58,14 @@ def serve(parent: Connection, settings: Settings) -> None:
 def _prepare(settings: Settings) -> None:
     """Imports are made this late so that only the workers pay for torch."""
     import torch
+    import torch.hub
 
     from onnx2fx.plugins import load_plugins
 
     torch.set_num_threads(min(settings.threads, torch.get_num_threads()))
+    # FX's interpreter has tqdm make a semaphore, which a stopped worker would leak.
+    if set_lock := getattr(vars(torch.hub).get("tqdm"), "set_lock", None):
+        set_lock(threading.RLock())
     load_plugins(settings.options.plugin)
     if settings.verify:
         from onnx2fx.verification.oracle import import_onnxruntime
@@ -112,5 +116,6 @@ def _verify(outcome: Outcome, options: Options) -> Outcome:
             if report.status == "failed":
                 raise Error(f"the module doesn't match onnxruntime\n{report}")
     except Error as error:
-        return replace(outcome, status="failed", error=str(error))
+        unchecked = "" if outcome.verification else "\nit is converted, but unverified"
+        return replace(outcome, status="failed", error=f"{error}{unchecked}")
     return outcome

@@ -11,6 +11,8 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.reader.formats import LFS_POINTER
 from onnx2fx.reader.stored import Extent
 
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+
 
 @dataclass
 class DataFiles:
@@ -90,15 +92,26 @@ def _resolve(model: Path, location: str, shown: str) -> Path:
         raise outside
     # The Hugging Face cache links both the model and its data into one folder.
     folders = _real(model.parent), _real(model).parent
+    allowed = [*folders, *_cache_folders(model)]
     for folder in folders:
         path = _real(folder / relative)
-        if not any(path.is_relative_to(allowed) for allowed in folders):
+        if not any(map(path.is_relative_to, allowed)):
             raise outside
         if path.is_file():
             return path
     raise InvalidModelError(
         f"data file {shown} is missing; download or copy it into the model's folder"
     )
+
+
+def _cache_folders(model: Path) -> list[Path]:
+    """Newer caches link some of `REPO/blobs` on, into a store that all repos share."""
+    if not model.is_symlink():
+        return []
+    blobs = _real((model.parent / model.readlink()).parent)
+    store = _real(blobs.parent.parent / "blobs")
+    is_cache = blobs.name == "blobs" and os.path.isfile(store / _SHARED_STORE_MARKER)
+    return [blobs, store] if is_cache else []
 
 
 def _real(path: Path) -> Path:

@@ -276,3 +276,15 @@ def test_help_has_examples_and_imports_no_torch(words):
         assert all(
             f"--{f.name.replace('_', '-')}" in done.stdout for f in fields(Options)
         )
+
+
+def test_quiet_prints_the_errors_and_nothing_else():
+    body = "g (float[1, 3] x) => (y) { y = Add(x, x) }"
+    save(parse(body), Path("models/new.onnx"))
+    save(parse(body, opset=6), Path("models/old.onnx"))  # too old for onnxruntime
+    process = start("models", "-o", "out", "--quiet", "--free-batch", "--verify")
+    out, err = process.communicate(timeout=300)
+    assert (process.returncode, out) == (1, "")
+    first, last = err.splitlines()
+    assert "old.onnx: onnxruntime can't load" in first
+    assert last == "  it is converted, but unverified"

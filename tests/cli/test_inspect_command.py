@@ -91,3 +91,20 @@ def test_another_kind_of_file_is_an_error(inspect, tmp_path):
     status, facts = inspect(None, "--json")
     assert status == 1
     assert "model.onnx" in facts["error"]
+
+
+@pytest.mark.parametrize("text", [b"Relu", b"batch", b"acme", b"com.m", b"weights.bin"])
+def test_text_that_is_not_utf8(inspect, tmp_path, text):
+    inspect(linear(), **EXTERNAL)
+    path, damaged = tmp_path / "model.onnx", b"\xff" + text[1:]
+    path.write_bytes(path.read_bytes().replace(text, damaged))
+    shown = damaged.decode(errors="backslashreplace")
+    assert shown in inspect(None)[1]
+    assert json.dumps(shown)[1:-1] in json.dumps(inspect(None, "--json")[1])
+
+
+def test_an_absurd_shape_is_a_problem_and_no_count(inspect):
+    model = linear()
+    model.graph.initializer[0].dims[:] = [2**60] * 1000
+    status, text = inspect(model)
+    assert status == 1 and "over 64 axes" in text

@@ -93,6 +93,7 @@ def test_what_is_not_a_file(tmp_path):
         ('y = Softmax<axis = "one">(x)', "'axis' must be of type int, not string"),
         ("y = Constant<value_int = 1, value_float = 1.0>()", "must have one value"),
         ('y = Constant<value_string = "a">()', "string tensors"),
+        ("p = Shape(x)  y = Pad<x = 1>(x, p)", "can't also be an attribute"),
     ],
 )
 def test_broken_graphs(tmp_path, body, cause):

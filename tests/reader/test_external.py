@@ -199,3 +199,25 @@ def test_embedded_weights_stay_in_the_file(tmp_path, dtype, raw):
     stored = read(save(model, tmp_path / "model.onnx")).graph.constants["w"]
     assert bool(stored.extent) == (raw or dtype in (np.float32, np.float64))
     np.testing.assert_array_equal(stored.read(), array)
+
+
+@posix_only
+@pytest.mark.parametrize("shared", [["model.onnx"], ["data"], ["model.onnx", "data"]])
+def test_hugging_face_cache_with_a_shared_store(tmp_path, shared):
+    store, repo = tmp_path / "blobs", tmp_path / "models--acme--net"
+    snapshot = repo / "snapshots/abc"
+    external(repo / "blobs", lambda _: "data")
+    snapshot.mkdir(parents=True)
+    for name in ("model.onnx", "data"):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    for name in shared:
+        (store / name[:2]).mkdir(parents=True)
+        (repo / "blobs" / name).rename(store / name[:2] / "hash")
+        (repo / "blobs" / name).symlink_to(f"../../blobs/{name[:2]}/hash")
+    (store / ".huggingface-shared-blobs").write_text("1\n")
+    check_file(snapshot / "model.onnx", linear(), tmp_path / "out")
+    if len(shared) == 2:
+        assert onnx2fx.verify(snapshot / "model.onnx").ok
+    data = (snapshot / "data").resolve()
+    data.symlink_to(data.rename(tmp_path / "private"))
+    assert "outside" in refusal(snapshot / "model.onnx", tmp_path / "out")

@@ -194,3 +194,22 @@ def test_many_small_folds_do_not_add_up(tmp_path, doublings):
         torch.testing.assert_close(load_written(result.module_path)()[-2:], expected)
 
     capped(convert, 3 * limits.MAX_FOLDED_BYTES)
+
+
+def test_subgraphs_share_one_budget_for_folding(monkeypatch):
+    def folded(branches):
+        branch = """b () => (r{0}) {{
+            e{0} = Expand(c, n)  s{0} = Cos(e{0})  r{0} = Add(s{0}, x)
+        }}"""
+        body = " ".join(
+            f"y{i} = If<then_branch = {branch.format(i)}, "
+            f"else_branch = e () => (z{i}) {{ z{i} = Neg(x) }}>(flag)"
+            for i in range(branches)
+        )
+        outputs = ", ".join(f"y{i}" for i in range(branches))
+        constants = "<float c = {2}, int64[1] n = {5000}>"
+        text = f"g (float[5000] x, bool flag) => ({outputs}) {constants} {{ {body} }}"
+        return sum(t.nbytes for t in onnx2fx.load(parse(text)).buffers())
+
+    monkeypatch.setattr("onnx2fx.rules.constants.MAX_FOLDED_BYTES", 50_000)
+    assert 20_000 <= folded(1) <= folded(6) <= 50_000

@@ -185,3 +185,9 @@ def test_source_folder_is_only_read(tmp_path):
     check_file(source, linear(), tmp_path / "out")
     assert (snapshot(folder), folder.stat().st_mtime_ns) == before
     folder.chmod(0o755)
+
+
+def test_a_producer_name_is_no_magic_number(tmp_path):
+    model = linear()
+    model.producer_name = "ORTModule"
+    assert onnx2fx.verify(save(model, tmp_path / "model.onnx")).ok
