@@ -29,14 +29,63 @@ see [custom operators](custom-ops.md).
 | Random operators | Draw from torch's generator. A `seed` attribute is ignored, with a warning: call `torch.manual_seed` |
 | Dropout in an inference graph | Becomes `nn.Dropout`, which is active after `train()`. Its mask output stays all true |
 | Clip without a bound | Leaves infinities as they are |
-| ReduceMax or ReduceMin along a fixed axis whose size turns out to be 0 | Raises an error. An axis that is declared empty gives the infinity that ONNX asks for |
-| Reshape to a size that is computed from shapes and turns out to be 0 | Takes it as 0, not as "copy the input's size", so it raises an error unless the tensor is empty |
 | TopK | Sorts the whole axis, because `torch.topk` doesn't break ties by index |
-| LogSoftmax | Calls a helper, because torch's rounds a result near 0 to exactly 0 |
+| LogSoftmax, SoftmaxCrossEntropyLoss | Call a helper, which is slower than `log_softmax`. torch rounds a result near 0 to exactly 0, which onnx's tests forbid |
 | uint16, uint32, uint64 and 8-bit floats | Compute in a dtype that torch has kernels for, and convert back |
 | int32 or int64 input to ReduceL2, ReduceLogSum, ReduceLogSumExp, Erf or Shrink, or raised to a float | Computes in float64, which Apple's GPUs lack |
 | Einsum of integers | Runs on the CPU |
 | float16 | Rounds after each operator. onnxruntime's CPU kernels often keep float32 in between |
+
+## Where a valid model raises an error
+
+To keep the common case a plain torch call, these rare inputs raise an error when the
+module runs.
+
+| Case | Works if |
+|---|---|
+| ReduceMax or ReduceMin along an axis whose size turns out to be 0 | The axis is declared empty, or the axes come at run time |
+| Reshape to a size that is computed from shapes and turns out to be 0. It is taken as 0, not as "copy the input's size" | The 0 is fixed, a loop counter or a tensor's data |
+| Pad in `reflect` mode by as much as a dynamic axis has, or more | The axis has a fixed size |
+| InstanceNormalization of a dynamic image that turns out to be one pixel | The image has a fixed size |
+| GroupNormalization with one sample of one pixel, and a group for each channel | |
+| InstanceNormalization or SpaceToDepth of an empty batch. SpaceToDepth may instead return the empty input in its old shape, as `F.pixel_unshuffle` does | |
+| `nn.LSTM`, `nn.GRU` or `nn.RNN` on a sequence that turns out to be empty | The sequence is declared empty |
+| Gather with a negative index from a learned table whose name ends in `weight`, which becomes an embedding | |
+| Arithmetic on sizes that divides by 0 or overflows its dtype | |
+
+## Where the standard and onnxruntime disagree
+
+`onnx2fx verify` compares with onnxruntime, so it reports a difference in these cases.
+
+| Case | The generated module, as in the standard | onnxruntime |
+|---|---|---|
+| A pool with `dilations` and `SAME` padding | Pads for the dilated window | Pads for the undilated one, so its result is smaller |
+| Resize by a scale that leaves a size unchanged, such as 1.2 on 3 pixels | Samples at the scaled positions | May copy the axis |
+| Slice with a negative step, up to the largest integer | Is empty | Runs to the first element |
+| NonZero of a scalar | Has no rows | Has one |
+
+In these, the module follows onnxruntime instead of the standard's text.
+
+| Case | What the generated module does |
+|---|---|
+| A pool with `ceil_mode` and `VALID` padding | Lets the last window overhang, as with explicit pads of 0 |
+| ConvTranspose with `SAME` padding and a kernel shorter than the stride | Gives the full transposed result, which is shorter than size times stride |
+| Resize with `tf_crop_and_resize` and `scales` | The size is input size times scale. The `roi` doesn't shrink it |
+| RoiAlign with `mode="max"` | Takes the largest weighted neighbour, not the largest interpolated sample |
+| Loop with no initial condition | Heeds the condition that its body computes, with a warning |
+| Squeeze or Split with an empty list | Acts as if the list were absent |
+
+The standard leaves these open.
+
+| Case | The generated module | onnxruntime |
+|---|---|---|
+| AffineGrid with `align_corners` on an axis of size 1 | Is refused. If the size comes at run time, torch warns and uses 0 | Uses 1 |
+| A pool with `SAME` padding whose stride is so much longer than its window that the first pad may be negative | Is refused | Moves the windows, or raises an error |
+| ReduceMean of nothing | NaN | 0 |
+| Sign of NaN | 0 | NaN |
+| ArgMax with a NaN | Picks the NaN | May skip it |
+| Pow of minus infinity to a fixed 0.5 | NaN | Infinity |
+| Dropout's mask in an inference graph, before opset 12 | All true | All false |
 
 ## onnx's own tests
 

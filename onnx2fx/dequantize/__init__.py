@@ -27,6 +27,10 @@ def dequantize(model: Model) -> tuple[Model, list[str]]:
     return replace(model, graph=graph), warnings
 
 
+def has_quantised_nodes(model: Model) -> bool:
+    return any(map(_is_quantised, model.graph.all_nodes()))
+
+
 def _rewrite(editor: Editor) -> Graph:
     for original in editor.graph.nodes:
         attributes = {

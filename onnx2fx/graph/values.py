@@ -28,7 +28,6 @@ from onnx2fx.graph.scalars import (
 )
 from onnx2fx.reader.stored import Stored
 
-
 _Operator = Callable[[Any, Any], "Tensor"]
 
 

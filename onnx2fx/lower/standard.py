@@ -65,6 +65,9 @@ def output_infos(node: Node, inputs: Inputs) -> list[Info]:
     unknown = [Info()] * len(node.outputs)
     if found is None or node.graphs:
         return unknown
+    if node.op == "Squeeze" and inputs[0] is not None:
+        # onnx reads an empty list of axes as none of them; onnxruntime and we, as all.
+        return [replace(info_of(inputs[0]), shape=None)]
     symbols: dict[str, Dim] = {}
 
     def name_of(dim: Sym) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onnx2fx.errors import InvalidModelError
+from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Ints
 from onnx2fx.graph.scalars import host_list
@@ -41,7 +41,7 @@ def max_pool(
     strides: Sequence[int] = (),
     node: Node,
 ) -> list[Tensor]:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = window.rounded_up() if ceil_mode and auto_pad not in SAME else window
     dtype, shape = x.dtype, _pooled_shape(x, window)
     # Not every device pools integers, and float32 holds all that ONNX allows here.
@@ -76,7 +76,7 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    given = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    given = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = given.rounded_up() if ceil_mode and auto_pad not in SAME else given
     window = given if window.positions == given.positions else window
     shape = _pooled_shape(x, window)
@@ -113,7 +113,7 @@ def lp_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = window.rounded_up() if ceil_mode and auto_pad not in SAME else window
     shape, padded = _pooled_shape(x, window), window.pad(x)
     # Powers overflow 16 bits early; vector_norm sums them in 32.
@@ -122,6 +122,30 @@ def lp_pool(
     else:
         y = call(torch.linalg.vector_norm, _windows(padded, window), p, dim=-1)
     return y.typed(x.dtype, shape)
+
+
+def _window(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> Window:
+    """Refuses a negative SAME padding, by which only some runtimes move the windows."""
+    window = Window.over(x, kernel, strides, dilations, pads, auto_pad)
+    if auto_pad not in SAME:
+        return window
+    for size, span, step in zip(
+        window.sizes, window.spans, window.strides, strict=True
+    ):
+        spare = (size - 1) % step if isinstance(size, int) else step - 1
+        if spare - (span - 1) > (1 if auto_pad == "SAME_UPPER" else 2):
+            raise UnsupportedError(
+                f"{auto_pad} with a stride of {step} and a window of {span} asks for a"
+                " negative padding, which the standard doesn't define; give `pads`"
+            )
+    return window
 
 
 def _native_padding(window: Window) -> dict[str, Any] | None:

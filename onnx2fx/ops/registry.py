@@ -86,6 +86,10 @@ class Lowering:
                 arguments.append(None)
             else:
                 raise InvalidModelError(f"input {parameter.name!r} is missing")
+            if parameter.name in keywords:
+                raise InvalidModelError(
+                    f"{parameter.name!r} is an input, so it can't also be an attribute"
+                )
         if any(value is not None for value in given):
             raise InvalidModelError(f"{len(inputs)} inputs are too many")
         return self.function(*arguments, **keywords)
@@ -97,9 +101,9 @@ class Lowering:
             raise UnsupportedError(f"attribute {unknown[0]!r} is not supported")
         for name, parameter in self.parameters.items():
             required = parameter.default is parameter.empty and name != "node"
-            if required and parameter.kind is _Parameter.KEYWORD_ONLY:
-                if name not in attributes:
-                    raise InvalidModelError(f"attribute {name!r} is missing")
+            is_attribute = parameter.kind is _Parameter.KEYWORD_ONLY
+            if required and is_attribute and name not in attributes:
+                raise InvalidModelError(f"attribute {name!r} is missing")
 
 
 LOWERINGS: defaultdict[tuple[str, str], list[Lowering]] = defaultdict(list)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from onnx2fx.errors import InvalidModelError
+from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph.coerce import Ints
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
@@ -52,6 +52,10 @@ def grid_sample(
 
 @op("AffineGrid", since=20)
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Tensor:
+    if align_corners and isinstance(size, tuple) and 1 in size[2:]:
+        raise UnsupportedError(
+            "with align_corners, the standard doesn't say where an axis of size 1 lies"
+        )
     grid = call(F.affine_grid, theta, size, align_corners=bool(align_corners))
     if isinstance(size, tuple):
         return grid.typed(theta.dtype, (size[0], *size[2:], len(size) - 2))

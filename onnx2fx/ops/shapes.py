@@ -11,8 +11,16 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Int, Ints, fixed, items_of
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.scalars import HostList, host_call, host_list, maximum, value_of
+from onnx2fx.graph.nodes import DEVICE, info
+from onnx2fx.graph.scalars import (
+    HostList,
+    Scalar,
+    host_call,
+    host_list,
+    lowest,
+    maximum,
+    value_of,
+)
 from onnx2fx.graph.values import Host, Tensor, Value, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
@@ -56,12 +64,38 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
         length = shape.length
         return result.typed(x.dtype, None if length is None else [None] * length)
     sizes = [x.size(i) if s == 0 and not allowzero else s for i, s in enumerate(shape)]
+    counted = [not allowzero and _may_copy(x, i, s) for i, s in enumerate(sizes)]
+    if any(counted):
+        pairs = zip(sizes, counted, strict=True)
+        stated = [s if lowest(s) >= 0 and not vague else None for s, vague in pairs]
+        return call(shapes.reshape_keeping, x, sizes).typed(x.dtype, stated)
     before, after = dims.static(x.shape), fixed(tuple(sizes))
     if before is not None and after is not None:
         total, known = math.prod(before), math.prod(s for s in after if s != -1)
         if total % known if -1 in after and known else total != known:
             raise InvalidModelError(f"can't reshape {list(before)} to {list(after)}")
     return x.reshape(*sizes) if sizes else x.reshape(())
+
+
+def _may_copy(x: Tensor, axis: int, size: Any) -> bool:
+    """Whether `size` may be a 0 that stands for the size that `x` has there.
+
+    One that comes from shapes alone is taken as it is, to keep the common case plain.
+    """
+    if not isinstance(size, Scalar) or lowest(size) > 0:
+        return False
+    if x.shape is not None and x.shape[axis : axis + 1] in ((), (value_of(size),)):
+        return False
+    pending, seen = [size.node], set()
+    while pending:
+        node = pending.pop()
+        if node in seen or node.target in ("size", "numel"):
+            continue
+        if not info(node).host or node.op == "placeholder":
+            return True
+        seen.add(node)
+        pending += node.all_input_nodes
+    return False
 
 
 @op("Flatten")
@@ -146,6 +180,7 @@ def split(
     count, total = len(node.outputs), x.dim_at(axis)
     if count == 1:
         return [x]
+    split = None if split == () else split
     if split is not None:
         sizes = items_of(split) if isinstance(split, tuple) else None
     else:

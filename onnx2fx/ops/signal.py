@@ -127,7 +127,8 @@ def stft(
         ).transpose(1, 2)
     else:
         transform = torch.fft.rfft if onesided and real else torch.fft.fft
-        spectrum = call(transform, samples.unfold(1, length, step))
+        pieces = samples.unfold(1, length, step).typed(samples.info.dtype)
+        spectrum = call(transform, pieces)
     bins = length // 2 + 1 if onesided else length
     if onesided and not real:
         spectrum = spectrum[..., :bins]

@@ -37,10 +37,11 @@ _FINISH = Rules(linear.LEFTOVERS, ranges.LATER)
 
 
 def rewrite(program: Program, options: Options) -> None:
+    folded = 0
     for graph in all_graphs(program.graph):
         share_subexpressions(graph)
         _SIMPLIFY.apply(graph)
-        fold_constants(graph)
+        folded = fold_constants(graph, folded)
         share_subexpressions(graph)
         _FUSE.apply(graph)
         _FUSE_LATER.apply(graph)

@@ -22,9 +22,9 @@ _GROWING = frozenset(["expand", "expand_as", "repeat"])
 _LIGHT = frozenset([*_SOURCES, *_GROWING, "to", "triu", "tril"])
 
 
-def fold_constants(graph: fx.Graph) -> None:
+def fold_constants(graph: fx.Graph, size: int = 0) -> int:
+    """`size` counts the bytes folded so far, in all graphs. Returns the new count."""
     worth: dict[fx.Node, bool] = {}  # of each constant node: would folding save work?
-    size = 0
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if all(operand in worth for operand in inputs) and _may_fold(node):
@@ -46,6 +46,7 @@ def fold_constants(graph: fx.Graph) -> None:
             folded = graph.create_node("get_attr", "stored", name="v")
         folded.meta.update(stored=data, info=Info.of(data))
         substitute(node, folded)
+    return size
 
 
 def _may_fold(node: fx.Node) -> bool:

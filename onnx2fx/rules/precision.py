@@ -1,7 +1,7 @@
 """Keeps arithmetic on positions and sizes in float32 when the model is halved.
 
 bfloat16 can't count past 256. That would spoil whatever becomes an index, a size, a
-mask or the phase of a wave.
+mask or the phase of a wave. Fourier transforms stay float32 too: torch has few others.
 """
 
 from dataclasses import replace
@@ -14,12 +14,15 @@ from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
 from onnx2fx.rules.engine import is_in_place, is_mutated
 
+_TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
+
 
 def pin_positions(root: fx.Graph) -> None:
     if any(map(_brings_float32, all_nodes(root))):
         for graph in all_graphs(root):
             _pin(_needing_float32(graph))
             _cast_defaults(graph)
+            _widen_transforms(graph)
 
 
 def _brings_float32(node: fx.Node) -> bool:
@@ -95,6 +98,23 @@ def _fill_instead(node: fx.Node) -> None:
     filled.meta = {k: v for k, v in node.meta.items() if k in ("info", "source")}
     node.op, node.target = "call_method", "masked_fill"
     node.args = filled, flags, chosen
+
+
+def _widen_transforms(graph: fx.Graph) -> None:
+    spectra: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        if op_name(node).startswith(_TRANSFORMS):
+            for operand in node.all_input_nodes:
+                if _is_float32(operand) and not info(operand).pinned:
+                    node.replace_input_with(operand, _cast(operand, node, pinned=True))
+        elif info(node).host or spectra.isdisjoint(node.all_input_nodes):
+            continue
+        if _is_float32(node):
+            node.meta["info"] = replace(info(node), pinned=True)
+            if users := [user for user in node.users if not _takes_any_float(user)]:
+                _cast_for(users, node)
+        elif info(node).dtype is None:
+            spectra.add(node)
 
 
 def _cast_for(users: list[fx.Node], node: fx.Node) -> None:

@@ -56,7 +56,7 @@ CONTRADICT_THE_SPEC = {
         ("dft_inverse", "dft_inverse_opset19"),
         "The input is real and has length 10, so bin 5 is an alternating sum with an"
         " imaginary part of exactly 0, which torch gives. The expected 1.9e-7 is"
-        " rounding noise above the test's atol of 1e-7. onnxruntime gives -7.1e-6.",
+        " rounding noise above the test's atol of 1e-7. onnxruntime fails too.",
     ),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The model has no pads, so count_include_pad has nothing to include, yet the"

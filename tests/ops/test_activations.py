@@ -95,3 +95,8 @@ def test_a_reshaped_slope_that_is_used_twice_is_one_parameter():
     )
     module = check(model, {"x": randn(2, 3, 2)})
     assert [p.shape for p in module.parameters()] == [(3,)]
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_softmax_family_along_an_empty_axis(op):
+    check(*single(op, randn(2, 0), shapes="symbolic"))

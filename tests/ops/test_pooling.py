@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onnx2fx.errors import UnsupportedError
 from tests.ops.geometry import at_two_sizes, declared_shapes, windows
 from tests.support import check, code_of, parse, randn, run_onnxruntime, single
 
@@ -120,3 +121,15 @@ def test_prints_plainly(op, attrs, printed):
 def test_global_average_prints_plainly():
     model, _ = single("GlobalAveragePool", randn(1, 2, 8, 8))
     assert "F.adaptive_avg_pool2d(x0, 1)" in code_of(model)
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("size", [5, 6, 7, 8])
+def test_same_with_a_long_stride_is_refused_where_the_windows_may_move(size, auto_pad):
+    attrs = {"kernel_shape": [1], "strides": [4], "auto_pad": auto_pad}
+    model, feeds = single("AveragePool", randn(1, 1, size), opset=19, **attrs)
+    if np.array_equal(run_onnxruntime(model, feeds)[0], feeds["x0"][..., ::4]):
+        check(model, feeds)
+    else:
+        with pytest.raises(UnsupportedError, match="negative padding"):
+            code_of(model)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from onnx2fx.errors import UnsupportedError
 from onnx2fx.runtime.sampling import grid_sample
 from tests.support import check, code_of, randn, run_onnxruntime, single
 
@@ -64,3 +65,10 @@ def test_deform_conv_with_whole_offsets_is_a_shifted_conv(count):
     pads = [1] + [0] * (2 * count - 1)
     expected = run_onnxruntime(*single("Conv", x[:, :, :-1], w, pads=pads))
     check(*single("DeformConv", x, w, offset, opset=22), expected=[expected])
+
+
+def test_affine_grid_refuses_the_corners_of_one_pixel():
+    operands, attrs = (randn(1, 2, 3), [1, 1, 1, 3]), {"opset": 20, "fixed": [1]}
+    check(*single("AffineGrid", *operands, **attrs))
+    with pytest.raises(UnsupportedError, match="axis of size 1"):
+        code_of(single("AffineGrid", *operands, align_corners=1, **attrs)[0])

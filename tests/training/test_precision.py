@@ -115,6 +115,23 @@ def test_far_positions_keep_their_phase(op, dtype):
     check_halved(model, randn(3001, 6), dtype)
 
 
+@pytest.mark.parametrize(
+    ("node", "parts"),
+    [
+        ("DFT (x)", 1),
+        ("DFT <inverse = 1> (x)", 2),
+        ("DFT <onesided = 1> (x)", 1),
+        ("STFT (x, step, window)", 1),
+        ("STFT (x, step, , length)", 1),
+    ],
+)
+def test_fourier_transforms(node, parts, dtype):
+    text = f"g (float[2, 32, {parts}] x) => (y) {{ y = {node} }}"
+    sizes = {"step": np.int64(4), "length": np.int64(8)}
+    model = parse(text, window=np.hanning(8).astype("f4"), **sizes)
+    check_halved(model, randn(2, 32, parts), dtype)
+
+
 def test_a_dynamically_quantised_layer_follows_the_dtype(dtype):
     text = """g (float[N, 6] x) => (y) {
         q, step, zero = DynamicQuantizeLinear (x)
