@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import AttributeProto as A
@@ -72,7 +72,8 @@ def _schema_types(domain: str, op: str, opset: int) -> Mapping[str, int]:
         schema = onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return {}
-    return {name: each.type.value for name, each in schema.attributes.items()}
+    # The types are an IntEnum, though onnx's stubs don't say so.
+    return {name: cast(int, each.type) for name, each in schema.attributes.items()}
 
 
 def _name(kind: int) -> str:
