@@ -98,6 +98,8 @@ listed, with the evidence, in
 `onnx2fx.backend` is the ONNX Backend API, so onnx's runner can drive it too:
 
 ```python
+import onnx.backend.test
+
 globals().update(onnx.backend.test.BackendTest(onnx2fx.backend, __name__).test_cases)
 ```
 

@@ -35,15 +35,15 @@ dynamic. The `--flat` file and the `to_fx` graph must agree with it, and it must
 _MANUAL = """\
 ## Running the checks
 
-From a checkout, in the environment that has the `dev` extra:
+From a checkout:
 
 ```sh
-python -m model_checks list
-python -m model_checks run --quick       # small downloads only; CI runs this
-python -m model_checks run yolov8n piper
-python -m model_checks run --all         # about 25 GB of disk
-python -m model_checks fitness minilm --backend inductor
-python -m model_checks docs
+python dev.py models list
+python dev.py models run --quick  # small downloads only; CI runs this
+python dev.py models run yolov8n piper
+python dev.py models run --all    # about 25 GB of disk
+python dev.py models fitness minilm --backend inductor
+python dev.py models docs
 ```
 
 A model that can't be fetched is reported as skipped, with the reason. Exporting needs
@@ -61,6 +61,7 @@ a second environment of several GB, which is installed in the cache on first use
 Add a function to a file in `model_checks/families/`. It writes the ONNX file and
 returns the inputs to compare on. Import its packages inside it.
 
+<!-- not run: it needs the export environment -->
 ```python
 @check("resnet18", Origin("torchvision", "random"), at_most(200))
 def resnet18(path):

@@ -98,6 +98,8 @@ class Renderer:
         if isinstance(value, tuple | list):
             return Expression(literals.sequence(list(map(self.inner, value)), value))
         text = self._constant(value)
+        if text.endswith(".min / 2"):
+            return Expression(text, Binding.PRODUCT)
         return Expression(text, Binding.UNARY if text[0] == "-" else Binding.ATOM)
 
     def inner(self, value: Any) -> str:
@@ -204,6 +206,8 @@ class Renderer:
             if dtype and abs(value) == torch.finfo(dtype).max:
                 end = "min" if value < 0 else "max"
                 return f"torch.finfo({self._dtype(dtype)}).{end}"
+            if dtype and value == torch.finfo(dtype).min / 2:
+                return f"torch.finfo({self._dtype(dtype)}).min / 2"
             if dtype and self._overflows_half(value, dtype):
                 pick, end = ("max", "min") if value < 0 else ("min", "max")
                 limit = f"torch.finfo({self._dtype(dtype)}).{end}"

@@ -146,10 +146,21 @@ class Step:
                 names.append("_")
                 continue
             siblings = [other[0] for other in self.statement.targets if other]
+            spared = self._spared(target[0]) - variables.live
+            variables.live |= spared
             name = variables.choose(target[0], lasting, siblings)
+            variables.live -= spared
             names.append(variables.bind(target, name, info(target[0])))
             self.block.values += [v for n in target for v in n.meta.get("values", ())]
         return names
+
+    def _spared(self, node: fx.Node) -> set[str]:
+        """A float32 value mustn't overwrite the only sign of the model's dtype."""
+        dtype = self.block.float_dtype
+        if not dtype or not info(node).pinned or dtype in self.block.owner.anchors:
+            return set()
+        holders = set(self.block.variables.tensors(dtype))
+        return holders if len(holders) == 1 else set()
 
 
 def forward(

@@ -49,6 +49,8 @@ def batch_norm(
     rows = x.unsqueeze(1) if x.rank == 1 else x
     if not spatial and scale.rank != 1:
         rows, operands = x.flatten(1), [each.flatten() for each in operands]
+    elif (x.rank or 0) > 5:  # more than cuDNN takes
+        rows = x.flatten(2)
     dtypes = {each.dtype for each in operands}
     if dtypes != {x.dtype} and (dtypes != {torch.float32} or x.dtype.itemsize > 2):
         wide = functools.reduce(torch.promote_types, dtypes, x.dtype)

@@ -263,6 +263,7 @@ def _call(
     time = x.dim_at(time_axis) if x.shape else dims.fresh()
     assert time is not None
     x = x.flip(time_axis) if reverse else x
+    states = [None if state is None else _dense(state) for state in states]
     given = [state for state in states if state is not None]
     initial = [
         call(torch.zeros_like, given[0]).like(given[0]) if state is None else state
@@ -280,3 +281,11 @@ def _call(
         return [y.unsqueeze(1 + time_axis), *finals]
     y = y.reshape(y.size(0), y.size(1), 2, size)
     return [y if batch_first else y.permute(0, 2, 1, 3), *finals]
+
+
+def _dense(state: Tensor) -> Tensor:
+    """cuDNN refuses a state that isn't contiguous."""
+    node = outermost(state.node)
+    if stored(node) or op_name(node) in ("repeat", "contiguous"):
+        return state
+    return call("contiguous", state).like(state)

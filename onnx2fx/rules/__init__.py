@@ -18,6 +18,7 @@ from onnx2fx.rules import (
 from onnx2fx.rules.broadcasting import spell_out_broadcasts
 from onnx2fx.rules.constants import fold_constants
 from onnx2fx.rules.engine import Rules
+from onnx2fx.rules.lowest import halve_lowest_masks
 from onnx2fx.rules.phase import guard_phases
 from onnx2fx.rules.precision import pin_positions
 from onnx2fx.rules.sharing import separate_stored, share_subexpressions
@@ -53,6 +54,7 @@ def rewrite(program: Program, options: Options) -> None:
         if options.explicit_broadcast:
             spell_out_broadcasts(graph)
         share_subexpressions(graph)
+        halve_lowest_masks(graph)
         attention.present_operands(graph)
         separate_stored(graph)
     pin_positions(program.graph)

@@ -15,6 +15,7 @@ from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, st
 from onnx2fx.rules.engine import is_in_place, is_mutated
 
 _TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
+_LOWEST = {torch.finfo(torch.float32).min / n for n in (1, 2)}
 
 
 def pin_positions(root: fx.Graph) -> None:
@@ -82,7 +83,7 @@ def _cast_defaults(graph: fx.Graph) -> None:
             users = [user for user in node.users if not _takes_any_float(user)]
             if not users or any(map(_is_float, node.all_input_nodes)):
                 continue
-            if name == "where" and torch.finfo(torch.float32).min in node.args[1:]:
+            if name == "where" and not _LOWEST.isdisjoint(node.args[1:]):
                 _fill_instead(node)
             else:
                 _cast_for(users, node)
@@ -113,7 +114,7 @@ def _widen_transforms(graph: fx.Graph) -> None:
             node.meta["info"] = replace(info(node), pinned=True)
             if users := [user for user in node.users if not _takes_any_float(user)]:
                 _cast_for(users, node)
-        elif info(node).dtype is None:
+        elif (dtype := info(node).dtype) is None or dtype.is_complex:
             spectra.add(node)
 
 

@@ -80,7 +80,8 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` as uint8 over its own range, with the scale and the zero point."""
     x = x.float()
     low, high = F.pad(x.flatten(), (0, 1)).aminmax()  # the range includes 0
-    scale = torch.where(high == low, 1.0, (high - low) / 255)
+    # By a tensor: CUDA divides by a number through its reciprocal, which rounds twice.
+    scale = torch.where(high == low, 1.0, (high - low) / low.new_full((), 255))
     zero_point = saturate_to((-low / scale).round(), torch.uint8)
     return saturate_to((x / scale).round() + zero_point, torch.uint8), scale, zero_point
 

@@ -21,7 +21,7 @@ def unique_slices(
     _, inverse, counts = keys.unique(return_inverse=True, return_counts=True, dim=along)
     positions = torch.arange(x.shape[dim], device=x.device)
     first = torch.zeros_like(counts).scatter_reduce(
-        0, inverse, positions, "amin", include_self=False
+        0, inverse.long(), positions, "amin", include_self=False
     )
     if not sort:
         first, order = first.sort()

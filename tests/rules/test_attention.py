@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
 
 from onnx2fx.graph.nodes import op_name
 from tests.rules.support import build, calls, find, randn
+from tests.support import arguments, check
 
 SDPA = "scaled_dot_product_attention"
 LOWEST = np.finfo(np.float32).min
@@ -225,3 +227,31 @@ def test_a_mask_of_unknown_length_fits_if_there_is_a_value_for_each_key(rows, fu
     inputs = QKV.replace("N, 4] v", f"{rows}, 4] v") + ", float[B, 1, 1, K] m"
     model = attention(SCORES + "z = Add(s, m)" + GUARDED, inputs)
     assert (calls(model, feeds(m=randn(2, 1, 1, 3))) == {SDPA: 1}) == fuses
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        MASKS["added"],
+        MASKS["kept"],
+        "f = Cast<to=1>(m) i = Sub(one, f) a = Mul(i, low) z = Add(s, a)",
+        "b = Where(m, zero, low) a = Where(m, b, low) z = Add(s, a)",
+    ],
+)
+def test_a_mask_survives_the_scaling_in_cuda_kernels(masking, monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    scaled = []
+
+    def spy(*operands, attn_mask, **options):
+        scaled.append(attn_mask * np.log2(np.e))
+        return attend(*operands, attn_mask=attn_mask, **options)
+
+    model = attention(
+        SCORES + masking + PLAIN, QKV + ", bool[B, 1, 1, N] m", low=LOWEST
+    )
+    module = check(model, feeds(m=FLAGS))
+    monkeypatch.setattr(torch.nn.functional, SDPA, spy)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        *operands, flags = arguments(model, feeds(m=FLAGS))
+        module.to(dtype)(*(x.to(dtype) for x in operands), flags)
+    assert [bool(mask.isfinite().all()) for mask in scaled] == [True] * 3
