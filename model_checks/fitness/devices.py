@@ -60,9 +60,11 @@ def watch(model: nn.Module, inputs: Sequence[Any]) -> Findings:
 
 def run_on_fake_cuda(model: nn.Module, inputs: Sequence[Any]) -> None:
     """Raises if devices are mixed, or if a result is left on the CPU."""
+    # A build without CUDA can't index its fake tensors; any other device does as well.
+    device = "cuda" if torch.backends.cuda.is_built() else "meta"
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
     state = model.state_dict()
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
@@ -71,7 +73,7 @@ def run_on_fake_cuda(model: nn.Module, inputs: Sequence[Any]) -> None:
         state, inputs = tree_map_only(torch.Tensor, fake, (state, tuple(inputs)))
         outputs = torch.func.functional_call(model, state, inputs)
     # With no tensor to take a device from, a model can't know of one.
-    if tensors_in((state, inputs)) and not all(y.is_cuda for y in tensors_in(outputs)):
+    if tensors_in((state, inputs)) and any(y.is_cpu for y in tensors_in(outputs)):
         raise AssertionError("an output is on the CPU")
 
 
