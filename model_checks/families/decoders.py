@@ -111,7 +111,12 @@ def smollm(path):
     def feed(ids, past):
         batch, length = ids.shape
         shape = batch, config.num_key_value_heads, past, config.head_dim
-        cache = {f"past_key_values.{slot}": torch.randn(shape) for slot in slots}
+        tensors = [torch.zeros(shape) for _ in slots]
+        if past:  # On a cache of noise, onnxruntime is itself 1.3e-4 from float64.
+            layers = net(torch.randint(1000, (batch, past))).past_key_values.layers
+            tensors = [x for layer in layers for x in (layer.keys, layer.values)]
+        names = (f"past_key_values.{slot}" for slot in slots)
+        cache = dict(zip(names, tensors, strict=True))
         mask = torch.ones(batch, past + length, dtype=torch.int64)
         return {"input_ids": ids, "attention_mask": mask, **cache}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 
 from onnx2fx.codegen.helpers import Import
-from onnx2fx.graph.dims import Dim
+from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, placeholders, results
 from onnx2fx.graph.program import Program
@@ -81,7 +81,13 @@ def _size(dim: Dim, label: str) -> str:
     if isinstance(dim, int):
         return str(dim)
     made_up = re.search(r"_dim_\d|^unk__", label) or len(label) > 40
-    return _plain(dim.name or ("" if made_up else label)) or "?"
+    return _plain(dim.name or ("" if made_up else label) or _sum(dim)) or "?"
+
+
+def _sum(dim: Sym) -> str:
+    """`past + sequence`, if that is all there is to the size."""
+    names = [Sym((term,)).name if term[0] else None for term in dim.terms]
+    return " + ".join(filter(None, names)) if all(names) else ""
 
 
 def _plain(text: str) -> str:

@@ -47,6 +47,15 @@ class Sym:
         return self.atom.name if self.atom else None
 
     @property
+    def by_name(self) -> Counter[Hashable]:
+        """The terms, with no difference between the atoms of one name."""
+        total: Counter[Hashable] = Counter()
+        for atoms, coefficient in self.terms:
+            powers = Counter(atom.name or atom for atom in atoms)
+            total[frozenset(powers.items())] += coefficient
+        return total
+
+    @property
     def ages(self) -> tuple[int, ...]:
         return tuple(atom.age for atoms, _ in self.terms for atom in atoms)
 

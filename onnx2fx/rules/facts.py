@@ -22,8 +22,8 @@ def meet(a: Dim | None, b: Dim | None) -> bool:
 
     Inputs that declare a size under one name promise that.
     """
-    if isinstance(a, Sym) and isinstance(b, Sym) and a.name is not None:
-        return a.name == b.name
+    if isinstance(a, Sym) and isinstance(b, Sym):
+        return a.by_name == b.by_name
     return a is not None and a == b
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import fx
 
+from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.values import Tensor
+from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, same_module, used_once, wrap
 from onnx2fx.rules.pattern import Pattern, arguments, either
 
@@ -114,3 +115,25 @@ def transpose_matrices(x: Tensor, root: Tensor) -> Tensor | None:
     if swapped.shape[1:] != (columns, rows) or root.shape != (*batch, columns, rows):
         return None
     return x.transpose(-2, -1)
+
+
+@RULES.add(lambda x, wide, sizes: x.expand(wide).reshape(sizes))
+def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
+    """Grouped-query attention repeats each head by a new axis, merged into the last."""
+    if not is_reshape(x.node) or not same_module(x.node, root.node):
+        return None
+    source: Tensor = wrap(x.node.args[0])
+    shape, wide = source.shape, wrap(root.node.args[0]).shape
+    if not shape or not wide or len(wide) != len(shape) + 1:
+        return None
+    for axis, count in enumerate(wide[1:]):
+        *head, size = shape[: axis + 1]
+        tail = shape[axis + 1 :]
+        if (
+            isinstance(count, int)
+            and x.shape == (*head, size, 1, *tail)
+            and wide == (*head, size, count, *tail)
+            and root.shape == (*head, dims.mul(size, count), *tail)
+        ):
+            return call("repeat_interleave", source, count, dim=axis).like(root)
+    return None

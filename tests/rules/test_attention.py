@@ -255,3 +255,29 @@ def test_a_mask_survives_the_scaling_in_cuda_kernels(masking, monkeypatch):
         *operands, flags = arguments(model, feeds(m=FLAGS))
         module.to(dtype)(*(x.to(dtype) for x in operands), flags)
     assert [bool(mask.isfinite().all()) for mask in scaled] == [True] * 3
+
+
+def test_a_mask_fits_caches_that_are_declared_alike():
+    inputs = """float[B, 2, N, 4] q, float[B, 2, P, 4] old, float[B, 2, P, 4] other,
+        bool[B, 1, 1, P] seen, bool[B, 1, 1, N] new"""
+    body = """k = Concat<axis=2>(old, q) v = Concat<axis=2>(other, q)
+        m = Concat<axis=3>(seen, new)"""
+    model = attention(body + SCORES + MASKS["added"] + GUARDED, inputs, low=-np.inf)
+    given = {name: randn(2, 2, 3, 4, seed=i) for i, name in enumerate(["q", "old"])}
+    given |= {"other": randn(2, 2, 3, 4, seed=2), "seen": FLAGS, "new": ~FLAGS}
+    assert SDPA in calls(model, given)
+
+
+@pytest.mark.parametrize(
+    ("axis", "wide", "merged", "fires"),
+    [
+        (2, [1, 1, 3, 1], [2, 6, 4], True),
+        (1, [1, 3, 1, 1], [6, 2, 4], True),
+        (1, [1, 3, 1, 1], [2, 6, 4], False),  # that tiles the heads
+        (2, [1, 1, 3, 1], [2, 2, 12], False),
+    ],
+)
+def test_repeated_heads(axis, wide, merged, fires):
+    body = "a = Unsqueeze(x, axis) b = Expand(a, wide) y = Reshape(b, merged)"
+    model = build("float[2, 2, 4] x", body, axis=[axis], wide=wide, merged=merged)
+    assert ("repeat_interleave" in calls(model, {"x": randn(2, 2, 4)})) == fires
