@@ -1,5 +1,6 @@
 """Names each class's arguments after what they are, in all its calls alike."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,6 +11,8 @@ from onnx2fx.structure import hints
 from onnx2fx.structure.classes import Kind
 from onnx2fx.structure.layout import Member, Path
 from onnx2fx.structure.outline import Block
+
+_LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
 
 
 def name_shared_values(root: Block) -> None:
@@ -42,6 +45,8 @@ def name_arguments(kind: Kind, paths: Mapping[Member, Path]) -> None:
     for index, node in enumerate(inputs):
         outer = [block.inputs[index] for block in blocks]
         found = {_known_name(each, paths) for each in outer}
+        if len(found) > 1:  # each layer has its own `past.0.key`, `past.1.key`, ...
+            found = {name and _LAYER_NUMBER.sub("", name) for name in found}
         name = found.pop() if len(found) == 1 else None
         if info(node).host or not info(node).is_tensor:
             name = name or hints.describe(outer[0])

@@ -363,3 +363,25 @@ class FromZeros(nn.Module):
 
 def test_a_first_layer_that_starts_from_zeros_is_like_the_others():
     assert len(classes(roundtrip(FromZeros())[1])) == 2
+
+
+def test_an_argument_is_named_after_the_input_that_each_layer_has_its_own_of():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Block() for _ in range(2))
+
+        def forward(self, x, first, second):
+            return self.layers[1](self.layers[0](x, first), second)
+
+    inputs = tuple(torch.randn(3, 2, 3, 8))
+    model = export(Cached(), *inputs)
+    renamed = {
+        port.name: f"past.{i}.key" for i, port in enumerate(model.graph.input[1:])
+    }
+    for port in model.graph.input[1:]:
+        port.name = renamed[port.name]
+    for node in model.graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    check(model, {port.name: randn(2, 3, 8) for port in model.graph.input})
+    assert "def forward(self, x: Tensor, past_key: Tensor)" in code_of(model)
