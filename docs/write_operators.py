@@ -28,6 +28,9 @@ see [custom operators](custom-ops.md).
 |---|---|
 | Random operators | Draw from torch's generator. A `seed` attribute is ignored, with a warning: call `torch.manual_seed` |
 | Dropout in an inference graph | Becomes `nn.Dropout`, which is active after `train()`. Its mask output stays all true |
+| Input sizes declared under one name | Takes them to be equal, as the standard says. onnxruntime doesn't check, and may give another result if they aren't |
+| Attention with a mask of the lowest float | Halves that number. CUDA's kernels would overflow it, and give zeros for a fully masked row |
+| The phase of a spectrum, as `Atan(imag / real)` | Gives 0 for an empty bin, not NaN. A real, negative bin has +pi if the length is no power of two; onnxruntime's sign is rounding noise there |
 | Clip without a bound | Leaves infinities as they are |
 | TopK | Sorts the whole axis, because `torch.topk` doesn't break ties by index |
 | LogSoftmax, SoftmaxCrossEntropyLoss | Call a helper, which is slower than `log_softmax`. torch rounds a result near 0 to exactly 0, which onnx's tests forbid |

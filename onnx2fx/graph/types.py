@@ -1,5 +1,6 @@
 """Converts between ONNX's `TypeProto` and `Info`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from onnx2fx.reader.dtypes import ONNX_TYPES, narrow_type, torch_dtype
 from onnx2fx.reader.model import Port
 
 # What exporters call a size that they know nothing about.
-_PLACEHOLDERS = {"", "?", "none", "null", "unk", "unknown", "dynamic", "dyn", "-1"}
+NO_NAME = re.compile(r"|\?|none|null|unk(nown)?|dyn(amic(_?dim(ension)?)?)?|-1", re.I)
 
 
 def declared_info(port: Port) -> Info:
@@ -67,4 +68,4 @@ def to_proto(known: Info, name_of: Callable[[Sym], str]) -> onnx.TypeProto:
 
 
 def _declared_size(name: str) -> Dim:
-    return dims.fresh(None if name.lower() in _PLACEHOLDERS else name)
+    return dims.fresh(None if NO_NAME.fullmatch(name) else name)

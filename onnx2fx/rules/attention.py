@@ -233,6 +233,8 @@ def _mask_options(
     end = -1 if keys_fit else None
     if not broadcasts_into(x.shape and x.shape[:end], shape[:end]):
         return None
+    if mask.fill is None and masking.is_blank(x):
+        return {}
     has_keys = masking.leaves_rows_open(x, mask.open_value)
     if mask.fill is None:
         safe = guarded or has_keys or _is_finite([x], dtype)

@@ -8,10 +8,11 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.values import Tensor
+from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
 from onnx2fx.rules.engine import Editor, before, wrap
 from onnx2fx.rules.views import is_reshape
+from onnx2fx.runtime.attention import limit_mask
 
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -31,7 +32,7 @@ def halve_lowest_masks(graph: fx.Graph) -> None:
         users = [user for user in mask.users if op_name(user) == _ATTENTION]
         if len(users) < len(mask.users) or not _halve_literal(mask, lowest):
             with Editor(graph).activate(), before(mask.next, owner=mask):
-                limited = x.clamp(min=lowest / 2).like(x).node
+                limited = call(limit_mask, x).like(x).node
             for user in users:
                 user.update_kwarg("attn_mask", limited)
 

@@ -97,12 +97,24 @@ def _product(a: Range, b: Range) -> Range:
     return _ANYTHING if any(map(math.isnan, corners)) else (min(corners), max(corners))
 
 
-def leaves_rows_open(mask: Tensor, open_value: bool) -> bool:
-    """Whether `mask` is fixed, and lets each query attend to something."""
+def _fixed(mask: Tensor) -> torch.Tensor | None:
     data = mask.stored
     if data is None or data.learned or not 0 < data.numel <= _MAX_READ_ITEMS:
+        return None
+    return data.read()
+
+
+def is_blank(mask: Tensor) -> bool:
+    """Whether adding `mask` changes no score."""
+    while op_name(mask.node) == "expand":
+        mask = wrap(mask.node.args[0])
+    return (values := _fixed(mask)) is not None and not values.any()
+
+
+def leaves_rows_open(mask: Tensor, open_value: bool) -> bool:
+    """Whether `mask` is fixed, and lets each query attend to something."""
+    if (values := _fixed(mask)) is None:
         return False
-    values = data.read()
     opened = values > CLOSED / 2 if is_float(mask) else values == open_value
     return bool(opened.any(dim=-1).all())
 

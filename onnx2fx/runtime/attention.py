@@ -175,3 +175,8 @@ def linear_attention(
             states.append(state.unsqueeze(1))
     output = torch.cat(outputs, dim=3).flatten(1, 2).to(query.dtype)
     return output, state.to(dtype), torch.cat(states, dim=1).to(dtype)
+
+
+def limit_mask(mask: Tensor) -> Tensor:
+    """Raise the lowest numbers, in their order: CUDA's attention overflows them."""
+    return torch.maximum(mask, mask / 2 + torch.finfo(mask.dtype).min / 8)

@@ -18,6 +18,10 @@ _VAGUE = re.compile(r".{0,2}|model|module|net|block|conv|fn|item|self|Wrapper")
 
 
 _GENERIC = ("Layer", "Block")
+_BY_CALLS = {
+    frozenset(["mul", "add"]): "Affine",
+    frozenset(["matmul", "add"]): "Projection",
+}
 
 
 def name_classes(kinds: list[Kind], recorded: Mapping[Path, str]) -> None:
@@ -90,12 +94,10 @@ def _from_contents(kind: Kind) -> str:
         return "ConvBlock" if convolutions == 1 else "ConvStack"
     if not layers and any("norm" in name for name in own):
         return "Norm"
-    if (
-        not layers
-        and set(filter(None, own)) == {"mul", "add"}
-        and len(block.inputs) == 1
-    ):
-        return "Affine"
+    if not layers and len(block.inputs) == 1:
+        calls = frozenset(filter(None, own))
+        if calls in _BY_CALLS:
+            return _BY_CALLS[calls]
     if layers == ["Linear"] and {"chunk", "mul"} <= set(own):
         return "GatedLinear"
     return "MLP" if layers.count("Linear") > 1 else "Block"

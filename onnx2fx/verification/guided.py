@@ -6,12 +6,13 @@ tolerance. So a wrong result stays wrong.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from onnx2fx.reader.model import Graph
 from onnx2fx.verification.compare import (
     Tolerance,
     describe,
@@ -23,6 +24,7 @@ from onnx2fx.verification.compare import (
 
 _SAMPLES = 64
 _ROUNDING_SHARE = 0.01  # of quantised numbers may fall on the other side of a step
+_STATE_STEP = 2 / 255  # of a quantised recurrent state, as a share of its scale
 
 
 class _Hook(TorchFunctionMode):
@@ -96,12 +98,21 @@ class Guide(_Hook):
     def __init__(
         self,
         values: Mapping[str, torch.Tensor],
-        quantised: Collection[str],
+        graph: Graph,
         tolerance: Tolerance,
         steer: bool,
     ) -> None:
         super().__init__()
-        self.values, self.quantised = values, quantised
+        self.values = values
+        self.quantised = {
+            node.outputs[0]
+            for node in graph.nodes
+            if node.op.endswith("QuantizeLinear")
+            or node.op.startswith(("QLinear", "QGemm"))
+        }
+        # This quantises its state at each time step, where no steering reaches.
+        lstms = (node for node in graph.nodes if node.op == "DynamicQuantizeLSTM")
+        self.requantised = {name for node in lstms for name in node.outputs}
         self.tolerance, self.steer = tolerance, steer
         self.seen = {name for name, value in values.items() if not value.numel()}
         alike: defaultdict[Any, list[str]] = defaultdict(list)
@@ -113,6 +124,7 @@ class Guide(_Hook):
                 names,
                 torch.stack([_sample(values[name]) for name in names]),
                 torch.tensor([scale_of(values[name]) for name in names]),
+                torch.tensor([self._slack(name) for name in names]),
             )
             for kind, names in alike.items()
         }
@@ -120,13 +132,13 @@ class Guide(_Hook):
     def visit(self, tensor: torch.Tensor) -> torch.Tensor:
         if (tensor.dtype, tensor.shape) not in self.groups:
             return tensor
-        names, samples, scales = self.groups[tensor.dtype, tensor.shape]
+        names, samples, scales, slack = self.groups[tensor.dtype, tensor.shape]
         got = tensor.detach().cpu()
         # A few items rule out nearly all values cheaply.
         rough = relative_errors(_sample(got), samples, scales[:, None]).amax(dim=1)
         limits = self.tolerance.limit(scales) if is_inexact(got) else 1.01 / scales
         errors = {}
-        for index in (rough <= limits).nonzero().flatten().tolist():
+        for index in (rough <= limits + slack).nonzero().flatten().tolist():
             error = self._error(got, names[index], float(scales[index]))
             if error is not None:
                 errors[names[index]] = error
@@ -141,6 +153,9 @@ class Guide(_Hook):
             return False
         return not got.numel() or self._error(got, name, scale_of(wanted)) is not None
 
+    def _slack(self, name: str) -> float:
+        return _STATE_STEP if name in self.requantised else 0.0
+
     def _error(self, got: torch.Tensor, name: str, scale: float) -> float | None:
         """How far `got` is from this value; None if it is another one."""
         wanted = self.values[name]
@@ -148,7 +163,7 @@ class Guide(_Hook):
             return 0.0
         if is_inexact(got):
             errors = relative_errors(got, wanted, scale)
-            near = errors.max() <= self.tolerance.limit(scale)
+            near = errors.max() <= self.tolerance.limit(scale) + self._slack(name)
             return float(errors.double().mean()) if near else None
         if name not in self.quantised:
             return None

@@ -70,12 +70,6 @@ def _explain(
     crashed: bool,
 ) -> tuple[Report, str | None]:
     graph = program.model.graph
-    quantised = {
-        node.outputs[0]
-        for node in graph.nodes
-        if node.op.endswith("QuantizeLinear")
-        or node.op.startswith(("QLinear", "QGemm"))
-    }
     sources = random_values(program)
     if sources and _is_steady(trial):
         sources = []
@@ -83,7 +77,7 @@ def _explain(
     traced, values = values, {k: v for k, v in values.items() if k not in random}
 
     def follow(steer: bool) -> tuple[Guide, list[str]]:
-        guide = Guide(values, quantised, trial.tolerance, steer)
+        guide = Guide(values, graph, trial.tolerance, steer)
         return guide, [output.name for output in trial.run(guide)[0] if not output.ok]
 
     def blame(wrong: list[str], seen: set[str]) -> str | None:
@@ -105,7 +99,7 @@ def _explain(
         note = f"{node} draws random numbers, so the outputs can't be compared"
         if traced.keys() >= set(sources):
             # Given onnxruntime's draws, the lowerings after them can be checked too.
-            guide = Guide(traced, quantised, trial.tolerance, steer=True)
+            guide = Guide(traced, graph, trial.tolerance, steer=True)
             faults = wrongly_lowered(program, trial.feeds, guide)
             if blamed := next((name for name in faults if name not in sources), None):
                 return failed, blamed

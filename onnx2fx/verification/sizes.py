@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnx2fx.graph.types import NO_NAME
 from onnx2fx.reader.model import Port
 
 Dims = list[int | str]  # a fixed size, or the name of a dynamic one
-
-_NO_NAME = re.compile(r"|\?|none|null|unk(nown)?|dyn(amic)?|-1", re.I)
-
 
 # The roles that names give away. The first match wins.
 _ROLES = {
@@ -21,6 +19,8 @@ _ROLES = {
     "batch": r"batch",
     "length": r"seq|len|token|frame|samples",
 }
+_STEPS = {"length": 1, "side": 32}
+_SOUND = 8000  # samples; fewer may make a single frame
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,12 @@ class Guess:
     length: int
     side: int  # of an image
     past: int  # the tokens already in a cache
+    varied: bool = False  # sizes of one role differ, so that a mix-up shows
 
 
 def guesses() -> Iterator[Guess]:
     """Small sizes first, which are quick, then those that common models insist on."""
+    yield from (Guess(batch, 12, 64, 3, varied=True) for batch in (2, 1))
     pairs = [(12, 64), (32, 224), (64, 256), (77, 320), (128, 384), (512, 448)]
     pairs += [(576, 512), (3000, 518), (16000, 640)]
     for length, side in pairs:
@@ -60,7 +62,7 @@ def declared_dims(port: Port) -> Dims:
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else f"{port.name}.{axis}"
-        if _NO_NAME.fullmatch(dim.dim_param)
+        if NO_NAME.fullmatch(dim.dim_param)
         else dim.dim_param
         for axis, dim in enumerate(tensor.shape.dim)
     ]
@@ -79,7 +81,13 @@ def resolve(
     by_role = {"channels": 3, **vars(guess)}
     by_role |= {roles[name]: known[name] for name in known if roles[name] != "side"}
     by_role.setdefault("total", by_role["past"] + by_role["length"])
-    return {name: known.get(name, by_role[role]) for name, role in roles.items()}
+    sizes = {name: by_role[role] for name, role in roles.items()}
+    if guess.varied:
+        for role, step in _STEPS.items():
+            for index, name in enumerate(sorted(n for n in roles if roles[n] == role)):
+                sizes[name] += index * step
+        sizes |= {name: _SOUND for name in sizes if "samples" in name.lower()}
+    return sizes | dict(known)
 
 
 def _role(port: Port, axis: int) -> str:

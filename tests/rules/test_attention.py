@@ -281,3 +281,18 @@ def test_repeated_heads(axis, wide, merged, fires):
     body = "a = Unsqueeze(x, axis) b = Expand(a, wide) y = Reshape(b, merged)"
     model = build("float[2, 2, 4] x", body, axis=[axis], wide=wide, merged=merged)
     assert ("repeat_interleave" in calls(model, {"x": randn(2, 2, 4)})) == fires
+
+
+def test_masks_of_two_depths_keep_their_order():
+    body = """a = Where(m, zero, low) b = Where(n, zero, low) both = Add(a, b)
+        z = Add(s, both)"""
+    inputs = QKV + ", bool[B, 1, 1, N] m, bool[B, 1, 1, N] n"
+    model = attention(SCORES + body + PLAIN, inputs, low=LOWEST / 2)
+    assert SDPA in calls(model, feeds(m=FLAGS, n=FLAGS[:1].repeat(2, axis=0)))
+
+
+def test_a_mask_of_zeros_is_dropped():
+    body = "a = Constant<value = float[3] {0, 0, 0}>() z = Add(s, a)"
+    model = attention(SCORES + body + PLAIN, QKV.replace("N", "3"))
+    calls(model, feeds())
+    assert [node.kwargs for node in find(model, SDPA)] == [{}]

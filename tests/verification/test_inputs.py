@@ -53,6 +53,17 @@ def test_sizes_are_tried_until_the_model_accepts_them():
     assert image.min() >= 0 and image.max() <= 1
 
 
+def test_sizes_of_one_kind_differ_if_they_may():
+    ports = """float[1, source] a, float[1, target] b, float[1, samples] sound,
+        float[1, 3, height, width] image"""
+    apart = parse(f"g ({ports}) => (y) {{ y = Concat <axis = 1> (a, b) }}")
+    a, b, sound, image = (value.shape for value in made(apart).values())
+    assert a != b
+    assert (sound, image) == ((1, 8000), (1, 3, 64, 96))
+    together = parse(f"g ({ports}) => (y) {{ y = Add(a, b) }}")
+    assert made(together, source=5)["b"].shape == (1, 5)
+
+
 def test_an_unusual_size_must_be_given():
     model = parse("g (float[1, ?] x) => (y) { y = Add(x, w) }", w=randn(2, 1, 19))
     assert made(model, **{"x.1": 19})["x"].shape == (1, 19)

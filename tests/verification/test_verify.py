@@ -210,6 +210,23 @@ def test_a_flipped_quantisation_step_is_rounding():
     assert report.ok and report.node_by_node
 
 
+def test_a_flipped_step_inside_a_quantised_lstm_is_rounding():
+    random = np.random.default_rng(0)
+    w, r = (random.integers(-60, 60, (1, n, 256), np.int8) for n in (8, 64))
+    model = parse(
+        """g (float[300, 16, 8] x) => (y) {
+            y = com.microsoft.DynamicQuantizeLSTM <hidden_size = 64>
+                (x, w, r, , , , , , scale, zero, scale, zero)
+        }""",
+        w=w,
+        r=r,
+        scale=np.float32([0.004]),
+        zero=np.int8([0]),
+    )
+    report = onnx2fx.verify(model)
+    assert report.ok and report.node_by_node
+
+
 def test_values_over_the_memory_budget_go_through_files(plant, monkeypatch):
     monkeypatch.setattr(trace, "MEMORY_BUDGET", 2000)
     assert onnx2fx.verify(chaotic()).node_by_node
