@@ -50,7 +50,10 @@ def error_in_any_order(got: Outputs, wanted: Outputs) -> float:
 
 
 def spectrogram_error(got: Outputs, wanted: Outputs) -> float:
-    """The relative distance of two waveforms' magnitudes, which ignores their phase."""
+    """The mean distance of two waveforms' log magnitudes, which ignores their phase.
+
+    On a linear scale, a few spikes would decide it.
+    """
     if _kinds(got) != _kinds(wanted):
         return math.inf
     window = torch.hann_window(1024)
@@ -58,7 +61,8 @@ def spectrogram_error(got: Outputs, wanted: Outputs) -> float:
         torch.stft(torch.from_numpy(x[0]), 1024, window=window, return_complex=True)
         for x in (got, wanted)
     )
-    return float(((a.abs() - b.abs()).norm() / b.abs().norm()).nan_to_num(math.inf))
+    ratios = (a.abs() + 1e-3) / (b.abs() + 1e-3)
+    return float(ratios.log().abs().mean().nan_to_num(math.inf))
 
 
 def rms_error(got: Outputs, wanted: Outputs) -> float:

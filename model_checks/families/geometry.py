@@ -76,13 +76,14 @@ def gmflow(path, refine=False):
         centre = (torch.stack([torch.as_tensor(w), torch.as_tensor(h)]) - 1) / 2.0
         return (coords - centre) / centre
 
+    # Smaller images would shift the finer windows by 1, which torch specialises on.
+    more = 64 * refine
+    feeds = [pair(1, 64 + more, 96 + more), pair(2, 96 + more, 128 + more)]
     with (
         mock.patch("torch.roll", roll),
         mock.patch.object(matching, "normalize_coords", normalize_coords),
     ):
-        return export(
-            path, net, [pair(1, 64, 96), pair(2, 96, 128)], ["flow"], call, IMAGE
-        )
+        return export(path, net, feeds, ["flow"], call, IMAGE)
 
 
 @check("xfeat", XFEAT)

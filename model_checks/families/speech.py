@@ -27,9 +27,13 @@ WHISPER = Origin("openai/whisper-tiny", "pretrained")
 PHONEMES = ["həlˈoʊ wˈɜːld.", "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps."]  # noqa: RUF001
 
 # The waveform's phase is chaotic. With its optimisations on, onnxruntime's own
-# spectrogram moves by 27%; a weight's last bit moves the quantised length by 6%.
+# spectrogram moves by 0.34, and a wrong phase in one bin moves it by 0.63.
+# A weight's last bit moves the quantised length by 6%.
 SPECTROGRAM = Comparison(
-    spectrogram_error, 0.27 * 1.5, "spectrogram, and node by node", node_by_node=True
+    spectrogram_error,
+    0.34 * 1.5,
+    "log spectrogram, and node by node",
+    node_by_node=True,
 )
 LENGTH = Comparison(
     length_error, 0.06 * 2, "length, and node by node", node_by_node=True

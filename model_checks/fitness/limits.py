@@ -14,7 +14,10 @@ GRAPH_BREAKS = {
 NO_GRADIENT = {
     "silero_vad": "8k",  # each sampling rate has a network of its own
     "piper": r"^dp\.",  # durations are rounded
-    **dict.fromkeys(("kokoro", "kokoro_quantized"), r"predictor\.(lstm|duration_proj)"),
+    **dict.fromkeys(
+        ("kokoro", "kokoro_encoder", "kokoro_quantized"),
+        r"predictor\.(lstm|duration_proj)",
+    ),
 }
 
 # Their activations outgrow float16, so they are run in bfloat16 alone.

@@ -66,7 +66,9 @@ def _are_sinusoids(rows: torch.Tensor, noise: float) -> bool:
     misfit = (around[:-1] * middle[1:] - around[1:] * middle[:-1]).abs().max()
     # Constants and ramps fit too, but don't bend.
     bend = (around - 2 * middle).abs().max()
-    return bool(misfit <= noise * scale * bend and bend > 1e-2 * scale)
+    # So does a lone sample among a trained layer's dead channels.
+    faintest = rows.abs().amax(dim=1).min()
+    return bool(misfit <= noise * scale * bend and min(bend, faintest) > 1e-2 * scale)
 
 
 def _head(stored: Stored, count: int) -> torch.Tensor:

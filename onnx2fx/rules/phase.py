@@ -11,8 +11,9 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.graph.nodes import op_name
-from onnx2fx.graph.values import Tensor
+from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Editor, before
+from onnx2fx.runtime.signal import detach_empty_bins
 
 _LAYOUT = {"getitem", "unbind", "select", "split", "chunk", "transpose", "permute"}
 _LAYOUT |= {"reshape", "view", "squeeze", "unsqueeze", "index_select", "to", "float"}
@@ -20,14 +21,19 @@ _TINY = 1e-30
 
 
 def guard_phases(graph: fx.Graph) -> None:
+    spectra: dict[fx.Node, None] = {}
     with Editor(graph).activate():
         for node in [node for node in graph.nodes if _is_phase(node)]:
             imag = node.all_input_nodes[0].all_input_nodes[0]
             # An empty bin's 0 / 0 would spread NaN through the model.
             _follow_with(node, lambda phase: phase.nan_to_num())
-            if _is_noisy(_before_views(_before_views(imag).args[0])):
+            spectrum = _before_views(imag)
+            spectra[spectrum] = None
+            if _is_noisy(_before_views(spectrum.args[0])):
                 # Either sign is within that noise; this one gives torch.angle's +pi.
                 _follow_with(imag, lambda x: x + _TINY)
+        for spectrum in spectra:
+            _follow_with(spectrum, lambda x: call(detach_empty_bins, x))
 
 
 def _follow_with(node: fx.Node, step: Callable[[Tensor], Tensor]) -> None:

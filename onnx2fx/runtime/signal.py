@@ -11,6 +11,11 @@ def from_parts(x: Tensor) -> Tensor:
     return x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
 
 
+def detach_empty_bins(spectrum: Tensor) -> Tensor:
+    """Stop the gradient where the real part is 0: that of the phase would be NaN."""
+    return torch.where(spectrum[..., :1] == 0, spectrum.detach(), spectrum)
+
+
 def cosine_window(
     size: int, weights: Sequence[float], periodic: bool = True, **options: Any
 ) -> Tensor:

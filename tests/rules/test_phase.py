@@ -27,8 +27,11 @@ def phase(length=20):
 
 
 @pytest.mark.parametrize("length", [16, 20])
-def test_empty_bins_have_a_finite_phase(length):
-    assert onnx2fx.load(phase(length))(torch.ones(1, 40, 1))[0].isfinite().all()
+def test_empty_bins_have_a_finite_phase_and_gradient(length):
+    signal = torch.ones(1, 40, 1, requires_grad=True)
+    angles, _ = onnx2fx.load(phase(length))(signal)
+    angles.sum().backward()
+    assert angles.isfinite().all() and signal.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("length", [16, 20])

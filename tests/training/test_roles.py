@@ -57,3 +57,9 @@ def test_a_table_that_is_looked_up(table, count):
     text = "g (int64[N] ids) => (y) { y = Gather (weight, ids) }"
     model = check(parse(text, weight=table.astype("f4")), {"ids": np.array([3, 9])})
     assert len(list(model.parameters())) == count
+
+
+def test_a_layer_with_dead_channels_is_no_fourier_basis():
+    w = randn(16, 4, 3) * 1e-9
+    w[:, 0, 1] = randn(16)
+    assert parameters_of("Conv", (1, 4, 9), "712", w) == [w.size]
