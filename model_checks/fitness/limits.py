@@ -10,14 +10,13 @@ GRAPH_BREAKS = {
     "yolov8n_nms": "NonMaxSuppression",
 }
 
+_DURATIONS = r"predictor\.(lstm|duration_proj)"
 # Patterns for the parameters that get no gradient. Nor would they in the original.
 NO_GRADIENT = {
     "silero_vad": "8k",  # each sampling rate has a network of its own
     "piper": r"^dp\.",  # durations are rounded
-    **dict.fromkeys(
-        ("kokoro", "kokoro_encoder", "kokoro_quantized"),
-        r"predictor\.(lstm|duration_proj)",
-    ),
+    **dict.fromkeys(("kokoro", "kokoro_encoder"), _DURATIONS),
+    "kokoro_quantized": _DURATIONS + r"|\.bias$",  # its convolutions round their biases
 }
 
 # Their activations outgrow float16, so they are run in bfloat16 alone.
