@@ -20,7 +20,12 @@ from model_checks import cache
 from model_checks.environment import ensure_built
 from model_checks.fitness import compiling, devices, extras
 from model_checks.fitness.compiling import error, gradient_error, gradients, outputs_of
-from model_checks.fitness.limits import GRAPH_BREAKS, NO_GRADIENT, OVERFLOWS_FLOAT16
+from model_checks.fitness.limits import (
+    GRAPH_BREAKS,
+    NO_GRADIENT,
+    OVERFLOWS_FLOAT16,
+    STATIC_IN_INDUCTOR,
+)
 from model_checks.registry import Check, UnavailableError
 from onnx2fx.reader.wire import load_without_weights
 
@@ -160,6 +165,8 @@ def _half(subject: Subject) -> None:
 def _compile(subject: Subject) -> None:
     subject.result.compiles = "fails"
     model, all_inputs = subject.model, subject.two_sizes()
+    if subject.backend == "inductor" and subject.name in STATIC_IN_INDUCTOR:
+        all_inputs = all_inputs[:1]
     outputs, found = compiling.compiled_results(
         model, all_inputs, subject.backend, subject.whole
     )
@@ -167,12 +174,25 @@ def _compile(subject: Subject) -> None:
         with torch.set_grad_enabled(index == 0):
             wanted = outputs_of(model, inputs)
         subject.require_close(got, wanted, "the output")
-        distance = 0 if index else gradient_error(found, gradients(model, wanted))
-        if distance > max(_GRADIENT_LIMIT, subject.limit):
-            raise AssertionError(f"the gradients differ by {distance:.1e}")
+        if index == 0:
+            _require_gradients(subject, inputs, found, gradients(model, wanted))
     whole = "one graph, dynamic" if len(all_inputs) > 1 else "one graph"
     how = whole if subject.whole else f"graph breaks: {GRAPH_BREAKS[subject.name]}"
     subject.result.compiles = f"{how} (`{subject.backend}`)"
+
+
+def _require_gradients(subject: Subject, inputs: list, got: dict, eager: dict) -> None:
+    """They must be eager's, or else be nearer to float64's than eager's are.
+
+    One ReLU at the edge of zero moves all the gradients before it.
+    """
+    distance = gradient_error(got, eager)
+    if distance > max(_GRADIENT_LIMIT, subject.limit):
+        model = copy.deepcopy(subject.model).double()
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        exact = gradients(model, outputs_of(model, wide))
+        if not gradient_error(got, exact) < gradient_error(eager, exact):
+            raise AssertionError(f"the gradients differ by {distance:.1e}")
 
 
 def _export(subject: Subject) -> None:

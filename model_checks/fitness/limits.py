@@ -21,3 +21,7 @@ NO_GRADIENT = {
 
 # Their activations outgrow float16, so they are run in bfloat16 alone.
 OVERFLOWS_FLOAT16: set[str] = set()
+
+# Inductor crashes on these with `dynamic=True`, so it compiles them for one size. It
+# does on hand-written code too, where a reshape of a split feeds a convolution.
+STATIC_IN_INDUCTOR = {"yolo11n_dynamic"}

@@ -49,14 +49,14 @@ def batch_norm(
     rows = x.unsqueeze(1) if x.rank == 1 else x
     if not spatial and scale.rank != 1:
         rows, operands = x.flatten(1), [each.flatten() for each in operands]
-    elif (x.rank or 0) > 5:  # more than cuDNN takes
-        rows = x.flatten(2)
+    elif x.rank is None or x.rank > 5:  # cuDNN takes at most five axes
+        rows = (x if x.rank else x.unsqueeze(-1)).flatten(2)
     dtypes = {each.dtype for each in operands}
     if dtypes != {x.dtype} and (dtypes != {torch.float32} or x.dtype.itemsize > 2):
         wide = functools.reduce(torch.promote_types, dtypes, x.dtype)
         rows, operands = rows.to(wide), [each.to(wide) for each in operands]
     y = call(F.batch_norm, rows, *operands, **options).to(x.dtype)
-    return [y if y.shape == x.shape and spatial else y.reshape_as(x).like(x)]
+    return [y if x.rank and y.shape == x.shape and spatial else y.reshape_as(x).like(x)]
 
 
 @op("InstanceNormalization", fold=False)

@@ -79,7 +79,8 @@ def dequantize(
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` as uint8 over its own range, with the scale and the zero point."""
     x = x.float()
-    low, high = F.pad(x.flatten(), (0, 1)).aminmax()  # the range includes 0
+    with_zero = F.pad(x.flatten(), (0, 1))
+    low, high = with_zero.amin(), with_zero.amax()  # torch 2.11 can't train `aminmax`
     # By a tensor: CUDA divides by a number through its reciprocal, which rounds twice.
     scale = torch.where(high == low, 1.0, (high - low) / low.new_full((), 255))
     zero_point = saturate_to((-low / scale).round(), torch.uint8)

@@ -20,7 +20,7 @@ def unique_slices(
     along = dim % x.ndim if keys.ndim > 1 else None
     _, inverse, counts = keys.unique(return_inverse=True, return_counts=True, dim=along)
     positions = torch.arange(x.shape[dim], device=x.device)
-    first = torch.zeros_like(counts).scatter_reduce(
+    first = positions.new_zeros(counts.shape).scatter_reduce(
         0, inverse.long(), positions, "amin", include_self=False
     )
     if not sort:
