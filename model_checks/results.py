@@ -17,7 +17,8 @@ Each model is converted by the command line, straight from its exporter. The pri
 file is imported in a fresh process that can't import onnx2fx or onnx, and is compared
 with onnxruntime (optimisations off) on the CPU, at two input sizes where the model is
 dynamic. The `--flat` file and the `to_fx` graph must agree with it, and it must pass
-`black --check` and ruff's F rules.
+`black --check` and ruff's F rules. Any GPU that is present is compared too; see
+[devices](training.md#devices).
 
 - **Weights** are *published* as an ONNX file, *pretrained* and exported by the check,
   or *random* in the real architecture.
