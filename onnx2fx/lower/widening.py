@@ -31,7 +31,7 @@ _WIDER = {
 # Operators that only move elements about, or that deal with dtypes themselves.
 _TAKE_ANY_DTYPE = re.compile(
     "Identity|Shape|Size|Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Expand|Tile|Concat"
-    "|Split|Slice|(Bit)?Cast|.*Like|Pack|Unpack|.*[Qq]uantize.*|QLinear.*"
+    "|Split|(Bit)?Cast|.*Like|Pack|Unpack|.*[Qq]uantize.*|QLinear.*"
     "|Sequence.*|.*(To|From)Sequence|Optional.*"
 )
 _COMPARE = frozenset(
@@ -57,7 +57,7 @@ def lower_widened(
     """Call `lowering`, with casts around it if an input needs them."""
     dtypes = [None if value is None else info_of(value).dtype for value in inputs]
     scarce = {i: d for i, d in enumerate(dtypes) if d and (d in _WIDER or is_float8(d))}
-    if node.op == "Gather":  # CUDA indexes 8-bit floats, but no wide unsigned type
+    if node.op in ("Gather", "Slice"):  # torch can index and flip 8-bit floats
         scarce = {i: d for i, d in scarce.items() if d in _WIDER}
     found = schema(node.domain, node.op, node.opset) if scarce else None
     if not found or node.domain or node.graphs or _TAKE_ANY_DTYPE.fullmatch(node.op):

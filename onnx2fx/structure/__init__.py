@@ -108,6 +108,15 @@ def _outline(
             for end in range(len(call.path) + 1)
         )
         place_tensors(graph, _with_bodies(final, flow, keep=False), owners)
+        # Nothing is passed to a body, and a tensor that it shares has only now a home.
+        if cut_off := {
+            level
+            for node, scope in final.items()
+            if bodies(node)
+            for level in set(scope) - set(_reaching(node, scope, owners))
+        }:
+            banned |= cut_off
+            continue
         homes = localise(root, flow, graph.output_node())
         block = Outliner(graph, flow, homes, owners.paths).outline(root)
         calls: defaultdict[Path, list[Block]] = defaultdict(list)

@@ -12,6 +12,7 @@ from tests.support import arguments, assert_same, check, code_of, run_onnxruntim
 @pytest.mark.parametrize("batch", range(4))
 @given(seed=st.integers(0, 2**24))
 @example(seed=25)  # an If and its result under different names
+@example(seed=309)  # a branch that shares a nameless weight with another module
 @settings(phases=["explicit", "generate"])  # a smaller seed is no smaller a model
 def test_structured_flat_and_fx_agree_with_onnxruntime(batch, seed):
     maker = RandomModel(4 * seed + batch)
