@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnx2fx.ops.custom import register_op
     from onnx2fx.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Error", "backend", "convert", "load", "register_op", "to_fx", "verify"]
 
 # Imported on first use, so that `onnx2fx --help` doesn't wait for torch.

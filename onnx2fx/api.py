@@ -35,8 +35,9 @@ def convert(
 ) -> Result:
     """Write `name.py` and `name.safetensors` into `out_dir`.
 
-    Files that are up to date are left alone. Those that were edited, or that onnx2fx
-    didn't write, are replaced only with `force`.
+    Files that are up to date are left alone. Those that were edited, that onnx2fx
+    didn't write, or that another release wrote with another state dict, are replaced
+    only with `force`.
     """
     path = Path(out_dir) / f"{module_name(name or Path(title(source)).stem)}.py"
     conversion = convert_to(source, path, Options.of(options), force)

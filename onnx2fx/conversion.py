@@ -1,6 +1,7 @@
 """Converts one model to files: what the command line and `convert` share."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +14,16 @@ from onnx2fx.output.origin import origin
 from onnx2fx.output.pair import Pair
 from onnx2fx.output.paths import readable
 from onnx2fx.output.staging import clean_up
-from onnx2fx.output.weights import Progress
+from onnx2fx.output.weights import Progress, holds_tensors
 from onnx2fx.reader import Source, read
 from onnx2fx.reader.model import Model
 
 
 @dataclass(frozen=True)
 class Conversion:
-    written: bool  # False if the files were up to date
+    written: (
+        bool  # False if the files were up to date, or are kept for their checkpoints
+    )
     warnings: list[str]
 
 
@@ -55,9 +58,28 @@ def convert_to(
             entries["warnings"] = str(len(translation.warnings))
         if pair.holds(translation.code, entries):
             return Conversion(False, translation.warnings)
+        if (
+            found
+            and _differs_only_in_release(found, entries)
+            and not holds_tensors(pair.weights, translation.tensors)
+        ):
+            return Conversion(False, [*translation.warnings, _kept(pair, found)])
         compiled(translation.code)  # never write what can't be imported
         pair.write(translation, entries, progress)
         return Conversion(True, translation.warnings)
+
+
+def _differs_only_in_release(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
+    same = all(old.get(key) == new[key] for key in ("source", "options"))
+    return same and old.get("version") != new["version"]
+
+
+def _kept(pair: Pair, stamp: Mapping[str, str]) -> str:
+    return (
+        f"{pair.module} is kept as onnx2fx {stamp.get('version')} wrote it. A newer "
+        "form exists, but checkpoints of this one wouldn't fit it; write it elsewhere, "
+        "or overwrite this one with --force (force=True in Python)"
+    )
 
 
 def _protect_source(source: Source, model: Model, pair: Pair) -> None:

@@ -44,6 +44,11 @@ class Chunker:
             yield buffer[: band.nbytes].numpy().data
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    whole = tensor.resolve_conj().resolve_neg().contiguous()
+    return whole.as_strided([whole.numel()], [1]).view(torch.uint8)
+
+
 def _whole(stored: Stored) -> Iterator[memoryview]:
     tensor = stored.read().detach()
     if (tensor.dtype, tensor.shape) != (stored.dtype, stored.shape):
@@ -51,10 +56,7 @@ def _whole(stored: Stored) -> Iterator[memoryview]:
             f"tensor {stored.name!r} came out as {tensor.dtype} "
             f"{list(tensor.shape)}; please report this as a bug"
         )
-    flat = (
-        tensor.resolve_conj().resolve_neg().contiguous().as_strided([stored.numel], [1])
-    )
-    data = flat.view(torch.uint8).numpy().data
+    data = as_bytes(tensor).numpy().data
     return (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK))
 
 

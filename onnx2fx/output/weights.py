@@ -5,13 +5,15 @@ import struct
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from safetensors import safe_open
 
 from onnx2fx.errors import UnsupportedError
 from onnx2fx.output import stamp
-from onnx2fx.output.chunks import LIFETIME, Chunker
+from onnx2fx.output.chunks import LIFETIME, Chunker, as_bytes
 from onnx2fx.reader.stored import Stored
 
 Progress = Callable[[int, int], None]  # bytes written, and bytes in all
@@ -81,6 +83,20 @@ def write_weights(
     file.seek(stamp.WEIGHTS_HASH_OFFSET)
     file.write(digest.hexdigest().encode())
     return digest.hexdigest()
+
+
+def holds_tensors(path: Path, tensors: Mapping[str, Stored]) -> bool:
+    """Whether a weights file has just these keys, each with this tensor.
+
+    Shapes alone wouldn't show that two layers of one size have swapped their names.
+    """
+    with safe_open(path, "pt") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}
+        return shapes == {name: each.shape for name, each in tensors.items()} and all(
+            torch.equal(as_bytes(file.get_tensor(name)), as_bytes(stored.read()))
+            for name, stored in tensors.items()
+            if stored.numel
+        )
 
 
 def _header(tensors: Mapping[str, Stored]) -> bytes:

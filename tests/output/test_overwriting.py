@@ -2,6 +2,8 @@
 
 import os
 import py_compile
+from dataclasses import replace
+from itertools import starmap
 
 import black
 import pytest
@@ -11,6 +13,7 @@ import torch
 import onnx2fx
 from onnx2fx import pipeline
 from onnx2fx.output import stamp
+from onnx2fx.reader.stored import Stored
 from tests.files import (
     check_file,
     check_written,
@@ -73,6 +76,34 @@ def test_stale_files_are_replaced(monkeypatch, source, out):
     monkeypatch.setattr(onnx2fx, "__version__", "99")
     onnx2fx.convert(source, out, explicit_broadcast=True)
     assert "# version: 99\n" in result.module_path.read_text()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda name, data: (f"old_{name}", data),
+        lambda name, data: (name, Stored.of(data.read()[None])),
+        lambda name, data: (name, Stored.of(data.read().flip(0))),
+    ],
+    ids=["keys", "shapes", "values"],
+)
+def test_another_release_s_pair_is_kept_for_its_checkpoints(
+    monkeypatch, source, out, change
+):
+    def translate(*arguments, original=pipeline.translate):
+        new = original(*arguments)
+        return replace(new, tensors=dict(starmap(change, new.tensors.items())))
+
+    with monkeypatch.context() as older:
+        older.setattr(onnx2fx, "__version__", "0.0.1")
+        older.setattr(pipeline, "translate", translate)
+        onnx2fx.convert(source, out)
+    before = snapshot(out)
+    (warning,) = onnx2fx.convert(source, out).warnings
+    assert "onnx2fx 0.0.1" in warning and "newer form" in warning
+    assert snapshot(out) == before
+    assert onnx2fx.convert(source, out, force=True).warnings == []
+    check_written(out / "net.py", linear())
 
 
 def test_changed_proto_is_noticed(out):
