@@ -21,9 +21,7 @@ from onnx2fx.reader.model import Model
 
 @dataclass(frozen=True)
 class Conversion:
-    written: (
-        bool  # False if the files were up to date, or are kept for their checkpoints
-    )
+    written: bool  # False if the files that were there are kept
     warnings: list[str]
 
 

@@ -91,7 +91,8 @@ def holds_tensors(path: Path, tensors: Mapping[str, Stored]) -> bool:
     Shapes alone wouldn't show that two layers of one size have swapped their names.
     """
     with safe_open(path, "pt") as file:
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}
+        names = file.keys()
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
         return shapes == {name: each.shape for name, each in tensors.items()} and all(
             torch.equal(as_bytes(file.get_tensor(name)), as_bytes(stored.read()))
             for name, stored in tensors.items()
