@@ -14,6 +14,7 @@ import onnx2fx
 from model_checks.fitness.devices import real_devices, tensors_in
 from onnx2fx import pipeline
 from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.notes import notes
 from onnx2fx.options import Options
 from onnx2fx.reader import read
 from onnx2fx.reader.tensors import from_numpy
@@ -165,7 +166,7 @@ class InferenceChecker(fx.Interpreter):
 
     def run_node(self, node):
         value = super().run_node(node)
-        info = node.meta.get("info")
+        info = notes(node).type
         if info and info.host and info.value is not None:
             self.check_size(info.value, value)
         elif info and info.is_tensor and torch.is_tensor(value):

@@ -11,6 +11,7 @@ from onnx2fx.codegen.graph_module import graph_module
 from onnx2fx.errors import UnsupportedError
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, placeholders, results
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.structure import design
 
@@ -45,14 +46,14 @@ class _Run(fx.Interpreter):
         self.last = node
         value = super().run_node(node)
         if self.keep:
-            self.values.update(dict.fromkeys(node.meta.get("values", ()), value))
+            self.values.update(dict.fromkeys(notes(node).values, value))
         return value
 
 
 def run_trial(original: Program, freed: Program, batched: list[int]) -> None:
     """Raises a `BatchError` unless they agree. Uses up both programs."""
     kinds = list(map(info, placeholders(original.graph)))
-    ends = [node.meta.get("source") for node in results(freed.graph)]
+    ends = [notes(node).origin for node in results(freed.graph)]
     single, batch = (graph_module(design(p, flat=True)) for p in (original, freed))
     items, singly = _accepted_items(single, kinds, batched)
     inputs = [
@@ -76,7 +77,7 @@ def run_trial(original: Program, freed: Program, batched: list[int]) -> None:
     cause = _first_wrong(start, kept, singly, merged=True)
     if cause is start and not run.failure:  # the values may be right, but out of order
         cause = _first_wrong(start, kept, singly, merged=False)
-    source = cause.meta.get("source") or (wrong and ends[wrong[0]]) or "an output"
+    source = notes(cause).origin or (wrong and ends[wrong[0]]) or "an output"
     if cause is run.last and run.failure:
         reason = str(run.failure).partition("\n")[0]
         raise BatchError(f"{source} fails on a batch ({reason})")
@@ -112,7 +113,7 @@ def _accepted_items(
         for item in items:
             runs.append(run := _Run(module, item))
             if run.failure or any(map(_is_all_nan, run.outputs)):
-                source = run.last.meta.get("source", "a node")
+                source = notes(run.last).origin or "a node"
                 reason = f"{source} fails" if run.failure else "an output is all NaN"
                 break
         else:
@@ -146,7 +147,7 @@ def _first_wrong(
         if (node := pending.pop()) in seen or info(node).host:
             continue
         seen.add(node)
-        names = [n for n in node.meta.get("values", ()) if n in singly[0].values]
+        names = [n for n in notes(node).values if n in singly[0].values]
         if names and names[0] in run.values:
             items = [each.values[names[0]] for each in singly]
             if _agrees(run.values[names[0]], items, merged):

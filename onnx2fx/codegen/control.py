@@ -14,6 +14,7 @@ from onnx2fx.codegen import literals
 from onnx2fx.graph import control
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import bodies, info, placeholders, results
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure.identifiers import identifier, singular, snake_case
 from onnx2fx.structure.layout import each
 
@@ -171,9 +172,9 @@ def _name_loop_results(
         if start in step.dying:
             variables.wanted.setdefault(targets[index][0], start)
         elif info(node).value is not None:
-            targets[index][0].meta.setdefault("name", "count")
+            notes(targets[index][0]).name = notes(targets[index][0]).name or "count"
     for target in filter(None, targets[skipped + len(carried) :]):
-        target[0].meta.setdefault("name", "outputs")
+        notes(target[0]).name = notes(target[0]).name or "outputs"
     names = step.name_targets(keep=tuple(keep))[skipped:]
     for node, name in zip(carried, names, strict=False):
         variables.bind([node], name, info(node))
@@ -211,7 +212,7 @@ def _each(step: Step) -> None:
     others = [text for a in arguments for i, text in enumerate(a) if i != position]
     [name] = step.name_targets(keep=tuple(others))
     _assign(block, [name], [start])
-    path = node.meta["path"]
+    path = notes(node).path
     module = items = literals.attribute(path)
     index = block.variables.fresh("i", _COUNTER)
     if "times" in node.meta:

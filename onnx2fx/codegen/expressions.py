@@ -11,6 +11,7 @@ from torch import fx
 from onnx2fx.codegen import literals
 from onnx2fx.graph import containers
 from onnx2fx.graph.nodes import DEVICE, info, op_name
+from onnx2fx.graph.notes import notes
 
 
 class Binding(IntEnum):
@@ -117,9 +118,9 @@ class Renderer:
     def _text(self) -> tuple[str, Binding]:
         node, args = self.node, self.node.args
         if node.op == "get_attr":
-            return literals.attribute(node.meta["path"]), Binding.ATOM
+            return literals.attribute(notes(node).path), Binding.ATOM
         if node.op == "call_module":
-            return self._call(literals.attribute(node.meta["path"]), args), Binding.ATOM
+            return self._call(literals.attribute(notes(node).path), args), Binding.ATOM
         if node.op == "call_method":
             return self._method(str(node.target), args[1:]), Binding.ATOM
         if node.target in _BINARY:

@@ -16,6 +16,7 @@ from onnx2fx.codegen.statements import LINE_LENGTH, Statement, plan
 from onnx2fx.codegen.variables import Variables, foresee
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import bodies, info, op_name, placeholders, results
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure.identifiers import identifier
 from onnx2fx.structure.layout import ClassDef, each
 
@@ -58,7 +59,7 @@ class Block:
     def operand(self, node: fx.Node) -> Expression:
         if node not in self.nested:
             return Expression(self.variables.names[node])
-        self.values += node.meta.get("values", ())
+        self.values += notes(node).values
         return render(node, self)
 
     def text(self, value: Any, user: fx.Node) -> str:
@@ -151,7 +152,7 @@ class Step:
             name = variables.choose(target[0], lasting, siblings)
             variables.live -= spared
             names.append(variables.bind(target, name, info(target[0])))
-            self.block.values += [v for n in target for v in n.meta.get("values", ())]
+            self.block.values += [v for n in target for v in notes(n).values]
         return names
 
     def _spared(self, node: fx.Node) -> set[str]:
@@ -203,9 +204,9 @@ def _attempt(
 ) -> tuple[list[str], list[Line]]:
     variables = Variables(reserved)
     inputs, names = placeholders(owner.graph), {}
-    wanted = {node: identifier(node.meta.get("name", "x"), "input") for node in inputs}
+    wanted = {node: identifier((notes(node).name or "x"), "input") for node in inputs}
     # Names that are fit as they stand come first, so that no other takes them.
-    for node in sorted(inputs, key=lambda node: wanted[node] != node.meta.get("name")):
+    for node in sorted(inputs, key=lambda node: wanted[node] != notes(node).name):
         name = wanted[node] + "_" * (wanted[node] in reserved)
         names[node] = variables.bind(
             [node], variables.fresh(name, info(node)), info(node)

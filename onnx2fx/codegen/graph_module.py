@@ -7,6 +7,7 @@ from torch import fx, nn
 
 from onnx2fx.graph import control
 from onnx2fx.graph.nodes import DEVICE, all_nodes, bodies, info, placeholders, results
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.identifiers import identifier, unique
 from onnx2fx.structure.layout import Layout, Member
@@ -24,8 +25,8 @@ def graph_module(layout: Layout) -> fx.GraphModule:
     attributes = {names[n]: _build(member) for (n,), member in layout.members.items()}
     graph, inputs = model.graph, placeholders(model.graph)
     for node in all_nodes(graph):
-        if path := node.meta.get("path"):
-            node.meta["path"] = (names[path[0]], *path[1:])
+        if path := notes(node).path:
+            notes(node).path = (names[path[0]], *path[1:])
     _name_inputs(graph)
     with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
         tensors = [node for node in inputs if info(node).is_tensor]
@@ -52,7 +53,7 @@ def _attribute_names(wanted: list[str]) -> dict[str, str]:
 def _name_inputs(graph: fx.Graph) -> None:
     inputs, parameters = placeholders(graph), set[str]()
     for node in inputs:
-        name = identifier(node.meta["name"], "input")
+        name = identifier(notes(node).name or "", "input")
         node.target = unique(name + "_" * (name in _GLOBALS), parameters)
         parameters.add(node.target)
     # FX copies each parameter to its node's name, which must not overwrite another.
@@ -91,8 +92,8 @@ def _module(graph: fx.Graph, attributes: dict[str, Any]) -> fx.GraphModule:
     """Bodies become modules of their own, which share the layers that they use."""
     root = nn.Module()
     for node in graph.nodes:
-        if "path" in node.meta:
-            node.target = ".".join(node.meta["path"])
+        if notes(node).path:
+            node.target = ".".join(notes(node).path)
         if node.op in ("call_module", "get_attr"):
             name = str(node.target).partition(".")[0]
             value = attributes[name]

@@ -12,6 +12,7 @@ from onnx2fx.codegen.expressions import Expression, render
 from onnx2fx.codegen.variables import suggestion
 from onnx2fx.graph.containers import present
 from onnx2fx.graph.nodes import bodies, info, op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure import hints
 from onnx2fx.structure.kinds import ACTIVATIONS, is_norm
 from onnx2fx.structure.layout import each
@@ -92,7 +93,7 @@ def _may_nest(node: fx.Node) -> bool:
     [user] = node.users
     if user.target is present:
         return False
-    if "name" in node.meta and user.op != "output":
+    if notes(node).name and user.op != "output":
         return False
     operands: list[fx.Node] = []
     fx.map_arg((user.args, user.kwargs), operands.append)
@@ -193,12 +194,12 @@ class _Planner:
         """Whether a person would start a new line between these two."""
         if outer.op != "call_module" or not self.expressions[inner].layers:
             return False
-        paths = inner.meta.get("path", ()), outer.meta["path"]
+        paths = notes(inner).path, notes(outer).path
         listed = all(path and path[-1].isdigit() for path in paths)
         if listed and (paths[0][:-1] == paths[1][:-1] or len(outer.args) > 1):
             return True
         # The statements for a named operand would come between the call and its use.
-        named = [n for n in outer.all_input_nodes if "name" in n.meta]
+        named = [n for n in outer.all_input_nodes if notes(n).name]
         if any(n.op != "placeholder" for n in named) or len(outer.args) > 2:
             return True
         # After `relu(conv(x))`, if another such step follows.

@@ -11,6 +11,7 @@ from torch import fx
 
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure import hints
 from onnx2fx.structure.identifiers import identifier, unique
 
@@ -53,7 +54,7 @@ class Variables:
         if (name := self.wanted.get(node)) and name not in self.live:
             return name
         if not known.is_tensor:
-            hint = node.meta.get("name")
+            hint = notes(node).name
             return self.fresh(identifier(hint) if hint else hints.describe(node), known)
         role = suggestion(node)
         if sum(suggestion(other) == role for other in siblings) > 1:
@@ -86,7 +87,7 @@ class Variables:
 
 def suggestion(node: fx.Node) -> str | None:
     """A name by what the tensor is, or by what it is about to become."""
-    if hint := node.meta.get("name"):
+    if hint := notes(node).name:
         return identifier(hint)
     return hints.noun(node) or node.meta.get("destiny")
 
@@ -101,7 +102,7 @@ def foresee(graph: fx.Graph) -> None:
         ends = {
             None
             if user.op == "call_module"
-            else user.meta.get("name") or user.meta.get("destiny")
+            else notes(user).name or user.meta.get("destiny")
             for user in node.users
             if not info(user).host
         }

@@ -14,6 +14,7 @@ from onnx2fx.graph.dims import Sym
 from onnx2fx.graph.infer import infer
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info
+from onnx2fx.graph.notes import Notes, create, notes
 
 _ACTIVE: ContextVar[Builder] = ContextVar("builder")
 
@@ -25,7 +26,7 @@ def active() -> Builder:
 class Builder:
     def __init__(self, graph: fx.Graph, parent: Builder | None = None) -> None:
         self.graph, self.parent = graph, parent
-        self.meta: dict[str, Any] = {}  # given to each new node
+        self.notes = Notes()  # new nodes take their origin and `random` from it
         self.captures: dict[fx.Node, fx.Node] = {}  # outer node: placeholder
         self.integers: dict[Sym, fx.Node] = {}
         self.origins: dict[Sym, tuple[fx.Node, int]] = {}
@@ -54,17 +55,15 @@ class Builder:
     ) -> fx.Node:
         if self.parent:
             args, kwargs = fx.map_arg((args, kwargs), self.local)
-        # Naming the node spares FX a slow search for a name.
-        node = self.graph.create_node(op, target, name="v")
-        node.args, node.kwargs = args, kwargs or {}
-        node.meta.update(self.meta)
-        node.meta["info"] = known or infer(node)
+        noted = Notes(origin=self.notes.origin, random=self.notes.random)
+        node = create(self.graph, op, target, args, kwargs, noted)
+        notes(node).type = known or infer(node)
         return node
 
     def placeholder(self, known: Info) -> fx.Node:
         node = self.graph.placeholder("value")
         node.target = node.name
-        node.meta["info"] = known
+        notes(node).type = known
         self.note_sizes(node)
         return node
 

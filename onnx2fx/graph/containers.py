@@ -13,6 +13,7 @@ from torch import fx
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.notes import notes
 
 Item = TypeVar("Item")
 
@@ -36,7 +37,7 @@ def present(optional: Item) -> Item:
 def is_vacant(node: fx.Node) -> bool:
     """Whether `node` holds no tensor, so that any shape is true of its tensors."""
     empty = node.target is absent or written_items(node) == []
-    return empty or bool(node.meta.get("vacant"))
+    return empty or bool(notes(node).vacant)
 
 
 def item_of(sequence: Info) -> Info:

@@ -1,6 +1,6 @@
 """Control flow nodes.
 
-Each keeps its nested graphs in `meta["bodies"]`, and ends its arguments with one list
+Each keeps its nested graphs in `Notes.bodies`, and ends its arguments with one list
 per body of the outer values that it captures. A body's placeholders are its own
 parameters and then those captures. The node's value is always a tuple.
 
@@ -15,6 +15,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.graph.nodes import bodies, info, placeholders
+from onnx2fx.graph.notes import notes
 
 Body = Callable[..., tuple[Any, ...]]
 
@@ -85,7 +86,7 @@ def add_placeholder(graph: fx.Graph, like: fx.Node) -> fx.Node:
     ):
         placeholder = graph.placeholder("value")
     placeholder.target = placeholder.name
-    placeholder.meta["info"] = info(like)
+    notes(placeholder).type = info(like)
     return placeholder
 
 

@@ -1,17 +1,4 @@
-"""Reading and editing FX nodes.
-
-A node's `meta` holds:
-
-    info     its `Info`
-    source   the ONNX node that it came from
-    values   the names of the ONNX values that it equals
-    stored   for `get_attr`: the `Stored` tensor. Each use has a node of its own
-    layer    for `call_module`: the `Layer`
-    bodies   for control flow: the nested graphs (see `control`)
-    random   true if two evaluations differ
-    unshared true if it must not be merged with an equal node
-    name     a suggestion for its variable
-"""
+"""Reading and editing FX nodes."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -21,9 +8,9 @@ from torch import fx
 
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.layer import Layer
+from onnx2fx.graph.notes import Notes, create, notes
 from onnx2fx.reader.stored import Stored
 
-_UNKNOWN = Info()
 _TORCH_AND_OPERATORS = ("torch", "_operator")
 
 
@@ -37,21 +24,27 @@ DEVICE = Placement.DEVICE
 
 
 def info(node: fx.Node) -> Info:
-    result: Info = node.meta.get("info", _UNKNOWN)
-    return result
+    return notes(node).type
 
 
 def stored(value: object) -> Stored | None:
-    return value.meta.get("stored") if isinstance(value, fx.Node) else None
+    """The tensor that a `get_attr` node reads. Each use has a node of its own."""
+    member = notes(value).member if isinstance(value, fx.Node) else None
+    return member if isinstance(member, Stored) else None
 
 
 def layer(value: object) -> Layer | None:
-    return value.meta.get("layer") if isinstance(value, fx.Node) else None
+    member = notes(value).member if isinstance(value, fx.Node) else None
+    return member if isinstance(member, Layer) else None
 
 
-def bodies(node: fx.Node) -> list[fx.Graph]:
-    result: list[fx.Graph] = node.meta.get("bodies", [])
-    return result
+def bodies(node: fx.Node) -> tuple[fx.Graph, ...]:
+    return notes(node).bodies
+
+
+def read_stored(graph: fx.Graph, data: Stored) -> fx.Node:
+    """A new `get_attr` node at the graph's insertion point."""
+    return create(graph, "get_attr", "stored", noted=Notes(Info.of(data), member=data))
 
 
 def target_name(target: Any) -> str:
@@ -98,8 +91,7 @@ def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
 def replace(old: fx.Node, new: fx.Node) -> None:
     """Make every user of `old` use `new`, which has the same value."""
     old.replace_all_uses_with(new)
-    if values := old.meta.get("values"):
-        new.meta["values"] = (*new.meta.get("values", ()), *values)
+    notes(new).values += notes(old).values
 
 
 def remove_dead_code(graph: fx.Graph) -> None:

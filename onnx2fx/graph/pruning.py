@@ -8,6 +8,7 @@ from torch import fx
 
 from onnx2fx.graph import control
 from onnx2fx.graph.nodes import bodies, info, placeholders, remove_dead_code, results
+from onnx2fx.graph.notes import notes
 
 
 def prune(graph: fx.Graph) -> None:
@@ -62,7 +63,7 @@ def _keep(node: fx.Node, kept: Sequence[int]) -> None:
     for user in node.users.copy():
         user.update_arg(1, kept.index(user.args[1]))
     parts = info(node).parts or ()
-    node.meta["info"] = replace(info(node), parts=tuple(parts[i] for i in kept))
+    notes(node).type = replace(info(node), parts=tuple(parts[i] for i in kept))
     for body in bodies(node):
         body.output_node().args = (tuple(results(body)[index] for index in kept),)
         remove_dead_code(body)

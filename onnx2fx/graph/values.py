@@ -17,6 +17,7 @@ from onnx2fx.graph.dims import Dim, Shape
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import (
     HostList,
     Proxy,
@@ -133,23 +134,23 @@ class Tensor(Proxy):
             fields["dtype"] = dtype
         if shape is not None:
             fields["shape"] = tuple(map(_as_dim, shape))
-        self.node.meta["info"] = replace(self.info, **fields)
+        notes(self.node).type = replace(self.info, **fields)
         return self
 
     def like(self, other: Tensor) -> Tensor:
         """State that this has the dtype and shape of `other`."""
-        self.node.meta["info"] = other.info
+        notes(self.node).type = other.info
         return self
 
     def named(self, name: str) -> Tensor:
         """Suggest a name for the variable, and keep it on a line of its own."""
-        self.node.meta["name"] = name
+        notes(self.node).name = name
         return self
 
     def unpack(self, count: int) -> list[Tensor]:
         """The items of a call that returns `count` tensors."""
         if self.info.parts is None:
-            self.node.meta["info"] = Info(parts=(Info(),) * count)
+            notes(self.node).type = Info(parts=(Info(),) * count)
         return [self[index] for index in range(count)]
 
 
@@ -182,14 +183,14 @@ def call(target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Tensor:
 
 def call_layer(layer: Layer, *args: Any) -> Tensor:
     node = active().add("call_module", "layer", unwrap(args))
-    node.meta["layer"] = layer
+    notes(node).member = layer
     return Tensor(node)
 
 
 def constant(data: Stored | torch.Tensor) -> Tensor:
     data = data if isinstance(data, Stored) else Stored.of(data)
     node = active().add("get_attr", "stored", known=Info.of(data))
-    node.meta["stored"] = data
+    notes(node).member = data
     return Tensor(node)
 
 

@@ -34,7 +34,6 @@ def lower(
             known = types[index] if types else declared_info(port)
             inputs.append(Tensor(builder.placeholder(known)).named(port.name))
         outputs = lower_graph(model.graph, {}, inputs)
-        builder.meta = {}
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
     prune(builder.graph)
     return Program(model, builder.graph, list(dict.fromkeys(builder.warnings)))

@@ -12,6 +12,7 @@ from onnx2fx.errors import Error, InvalidModelError, UnsupportedError
 from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import as_host, fixed
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.notes import Notes, notes
 from onnx2fx.graph.values import Host, Tensor, Value, info_of
 from onnx2fx.lower import standard
 from onnx2fx.lower.folding import fold
@@ -33,14 +34,14 @@ def lower_graph(graph: Graph, outer: Values, inputs: Sequence[Value]) -> list[Va
     local.update(zip((port.name for port in graph.inputs), inputs, strict=True))
     values = ChainMap(local, outer)
     builder = active()
-    enclosing = builder.meta
+    enclosing = builder.notes
     for node in graph.nodes:
-        builder.meta = {"source": node}
+        builder.notes = Notes(origin=node)
         _lower_named(node, values)
         for name in node.outputs:
             if isinstance(value := local.get(name), Tensor):
-                value.node.meta["values"] = (*value.node.meta.get("values", ()), name)
-    builder.meta = enclosing
+                notes(value.node).values += (name,)
+    builder.notes = enclosing
     return [values[port.name] for port in graph.outputs]
 
 
@@ -80,10 +81,10 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
             for name, value in node.attributes.items()
         }
         builder = active()
-        enclosing = builder.meta
-        builder.meta = {**enclosing, "random": True} if lowering.random else enclosing
+        enclosing = builder.notes
+        builder.notes = enclosing.copy(random=True) if lowering.random else enclosing
         result = lower_widened(lowering, node, inputs, attributes)
-        builder.meta = enclosing
+        builder.notes = enclosing
     if lowering is None or result is NotImplemented:
         return _lower_body(node, inputs, values)
     outputs = list(result) if isinstance(result, tuple | list) else [result]
@@ -133,7 +134,7 @@ def _complete_types(node: Node, inputs: Inputs, outputs: Sequence[Any]) -> None:
     ]
     inferred = standard.output_infos(node, inputs) if lacking else []
     for index, output in lacking:
-        output.node.meta["info"] = _merge(output.info, inferred[index])
+        notes(output.node).type = _merge(output.info, inferred[index])
 
 
 def _merge(known: Info, inferred: Info) -> Info:

@@ -14,6 +14,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import as_tensor
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.probing import probe
 from onnx2fx.graph.types import to_info
 from onnx2fx.graph.values import Tensor, Value, call, constant
@@ -81,7 +82,7 @@ class CustomOp:
         args, kwargs = _skipping_omitted(signature, args, kwargs)
         result = call(self, *args, **kwargs)
         # Nothing says that the function is pure, so its calls are never merged.
-        result.node.meta["random"] = True
+        notes(result.node).random = True
         count = max((i + 1 for i, name in enumerate(node.outputs) if name), default=1)
         known = probe(self.function, result.node, several=len(node.outputs) > 1)
         if known is None:
@@ -95,9 +96,9 @@ class CustomOp:
                 raise UsageError(f"its function returns no tensor for output {index}")
             parts[index] = _with_declared(parts[index], node, name)
         if known.parts is None:
-            result.node.meta["info"] = parts[0]
+            notes(result.node).type = parts[0]
             return [result]
-        result.node.meta["info"] = Info(parts=tuple(parts))
+        notes(result.node).type = Info(parts=tuple(parts))
         return result.unpack(count)
 
 

@@ -8,6 +8,7 @@ from torch import fx
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime import indexing
@@ -88,7 +89,7 @@ def _columns(indices: Tensor) -> Tensor | None:
         return None
     columns = indices.unbind(-1)
     column = Info(indices.dtype, indices.shape[:-1])
-    columns.node.meta["info"] = Info(parts=(column,) * depth)
+    notes(columns.node).type = Info(parts=(column,) * depth)
     return columns
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call, constant
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float
@@ -70,7 +71,7 @@ def _transposed(weight: Tensor, node: Node) -> Tensor:
     if not from_torch or not weight.stored.name.endswith(".weight"):
         return constant(weight.stored.transposed)
     view: Tensor = weight.transpose(0, 1)
-    view.node.meta["stays"] = True
+    notes(view.node).keeps_layout = True
     return view
 
 

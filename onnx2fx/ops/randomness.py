@@ -135,7 +135,7 @@ def dropout(
             return call_layer(Layer(nn.Dropout, {"p": ratio}), x).like(x), kept
         return x, kept
     _ignore(seed)
-    active().meta = {**active().meta, "random": True}
+    active().notes = active().notes.copy(random=True)
     if training_mode is True and isinstance(ratio, float) and not any(node.outputs[1:]):
         return call(F.dropout, x, ratio), None
     y, mask = call(dropout_with_mask, x, ratio, training_mode).unpack(2)

@@ -13,6 +13,7 @@ from onnx2fx.graph import containers, dims
 from onnx2fx.graph.coerce import Int, as_number, as_numbers, as_tensor, items_of
 from onnx2fx.graph.containers import is_vacant, item_of, join, sequence_of
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import host_call, value_of
 from onnx2fx.graph.types import to_info
 from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
@@ -24,7 +25,7 @@ _MAX_UNPACKED = 16
 
 
 def known_as(value: Tensor, known: Info) -> Tensor:
-    value.node.meta["info"] = known
+    notes(value.node).type = known
     return value
 
 

@@ -12,6 +12,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Int, Ints, fixed, items_of
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import DEVICE, info
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import (
     HostList,
     Scalar,
@@ -200,7 +201,7 @@ def split(
     else:
         parts = x.split(split if sizes is None else list(sizes), dim=axis)
     infos = tuple(_resized(x, axis, length) for length in lengths)
-    parts.node.meta["info"] = Info(parts=infos)
+    notes(parts.node).type = Info(parts=infos)
     return parts.unpack(count)
 
 

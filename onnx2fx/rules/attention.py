@@ -13,6 +13,7 @@ from torch import fx
 
 from onnx2fx.graph.dims import Dim, Shape
 from onnx2fx.graph.nodes import op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
@@ -286,12 +287,12 @@ def present_operands(graph: fx.Graph) -> None:
         operands: list[Any] = list(node.args[:3])
         for operand, name in zip(operands, "qkv", strict=True):
             if op_name(operand) and operands.count(operand) == 1:
-                operand.meta.setdefault("name", name)
+                notes(operand).name = notes(operand).name or name
                 for step in reversed(_projection(operand)):
                     node.prepend(step)
         mask: Any = node.kwargs.get("attn_mask")
         if op_name(mask):
-            mask.meta.setdefault("name", "mask")
+            notes(mask).name = notes(mask).name or "mask"
 
 
 def _projection(node: Any) -> list[fx.Node]:

@@ -8,8 +8,8 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.evaluate import evaluate
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import bodies, info, op_name, stored
+from onnx2fx.graph.nodes import bodies, info, op_name, read_stored, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
@@ -43,9 +43,7 @@ def fold_constants(graph: fx.Graph, size: int = 0) -> int:
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
             continue  # it may lie in a branch that is never taken
         with graph.inserting_before(node):
-            folded = graph.create_node("get_attr", "stored", name="v")
-        folded.meta.update(stored=data, info=Info.of(data))
-        substitute(node, folded)
+            substitute(node, read_stored(graph, data))
     return size
 
 
@@ -58,7 +56,7 @@ def _may_fold(node: fx.Node) -> bool:
         return False
     if data := stored(node):
         return not data.learned and not _may_be_quantised(data)
-    if node.meta.get("random") or bodies(node) or is_mutated(node):
+    if notes(node).random or bodies(node) or is_mutated(node):
         return False
     return bool(op_name(node)) and not is_in_place(node)
 

@@ -24,6 +24,7 @@ from torch import fx
 from onnx2fx.graph.builder import Builder, active
 from onnx2fx.graph.dims import Sym
 from onnx2fx.graph.nodes import info, op_name, replace
+from onnx2fx.graph.notes import Notes, notes
 from onnx2fx.graph.scalars import HostList, Scalar
 from onnx2fx.graph.values import Tensor
 from onnx2fx.rules.pattern import (
@@ -101,7 +102,7 @@ class Rules:
                     continue
                 editor.note(node)
                 rules = self.by_root.get(op_name(node), ())
-                fixed = info(node).host or node.meta.get("random")
+                fixed = info(node).host or notes(node).random
                 if rules and not fixed and not is_mutated(node):
                     operands = set(map(op_name, node.all_input_nodes))
                     for rule in rules:
@@ -150,14 +151,13 @@ def before(node: fx.Node, owner: fx.Node | None = None) -> Iterator[None]:
     """Add nodes just before `node`, in the module of `owner` or else in its own."""
     editor = active()
     assert isinstance(editor, Editor)
-    enclosing = editor.place, editor.meta
-    source = (owner or node).meta.get("source")
-    editor.place, editor.meta = node, {"source": source} if source else {}
+    enclosing = editor.place, editor.notes
+    editor.place, editor.notes = node, Notes(origin=notes(owner or node).origin)
     try:
         with node.graph.inserting_before(node):
             yield
     finally:
-        editor.place, editor.meta = enclosing
+        editor.place, editor.notes = enclosing
 
 
 def wrap(value: Any) -> Any:
@@ -175,7 +175,7 @@ def inputs_of(value: Any, *names: str) -> tuple[Any, ...] | None:
     """The arguments of `value`, if it is the result of one of these calls."""
     if not isinstance(value, Tensor) or op_name(value.node) not in names:
         return None
-    found = None if value.node.meta.get("random") else arguments(value.node)
+    found = None if notes(value.node).random else arguments(value.node)
     return found and tuple(wrap(found))
 
 
@@ -190,7 +190,7 @@ def same_module(a: fx.Node, b: fx.Node) -> bool:
 
 def _repeats(node: fx.Node) -> list[str]:
     """The indices in the path of the node's module, such as the 3 of `layer.3`."""
-    if (source := node.meta.get("source")) is None:
+    if (source := notes(node).origin) is None:
         return []
     scopes = source.metadata.get("pkg.torch.onnx.name_scopes", "").rpartition(",")[0]
     return re.findall(r"\.\d+", scopes or source.name.rpartition("/")[0])
@@ -208,8 +208,8 @@ def is_mutated(node: fx.Node) -> bool:
 def substitute(old: fx.Node, new: fx.Node) -> None:
     """Replace `old`, and erase it with all that only it needed."""
     replace(old, new)
-    if "name" in old.meta:
-        new.meta.setdefault("name", old.meta["name"])
+    if notes(old).name:
+        notes(new).name = notes(new).name or notes(old).name
     erase_unused([old])
 
 
@@ -274,6 +274,6 @@ def _inherit_type(new: fx.Node, old: fx.Node) -> None:
     known = info(old)
     if known.dtype is not None or known.parts is not None:
         shape = info(new).shape
-        new.meta["info"] = known
+        notes(new).type = known
         if known.shape is None and shape is not None:
             Tensor(new).typed(shape=shape)

@@ -8,6 +8,7 @@ from torch import fx
 from onnx2fx.graph.dims import Dim
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import (
@@ -209,7 +210,7 @@ def unbind(x: Tensor, count: int, dim: int, root: Tensor) -> Tensor | None:
 
 def _unpack(whole: Tensor, nodes: list[fx.Node], root: Tensor) -> Tensor:
     """Put the parts of `whole` in place of `nodes`, and return that of `root`."""
-    whole.node.meta["info"] = Info(parts=tuple(map(info, nodes)))
+    notes(whole.node).type = Info(parts=tuple(map(info, nodes)))
     parts = dict(zip(nodes, whole.unpack(len(nodes)), strict=True))
     for node, part in parts.items():
         if node is not root.node:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name, stored
+from onnx2fx.graph.notes import notes
 
 _COMMUTATIVE = frozenset(["add", "mul", "and_", "or_", "eq", "maximum", "minimum"])
 # `x.reshape(2, 3)` and `x.reshape((2, 3))` both read as the second.
@@ -198,7 +199,7 @@ def matches(
 
 
 def _call_matches(pattern: Call, node: Any, bound: Bindings) -> Iterator[Bindings]:
-    if op_name(node) != pattern.name or info(node).host or node.meta.get("random"):
+    if op_name(node) != pattern.name or info(node).host or notes(node).random:
         return
     if (args := arguments(node)) is not None:
         bound = {**bound, pattern: node}

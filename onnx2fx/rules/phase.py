@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.graph.nodes import op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Editor, before
 from onnx2fx.runtime.signal import detach_empty_bins
@@ -40,7 +41,7 @@ def _follow_with(node: fx.Node, step: Callable[[Tensor], Tensor]) -> None:
     users = list(node.users)
     with before(node.next, owner=node):
         new = step(Tensor(node)).like(Tensor(node)).node
-    new.meta["values"] = node.meta.pop("values", ())
+    notes(new).values, notes(node).values = notes(node).values, ()
     for user in users:
         user.replace_input_with(node, new)
 

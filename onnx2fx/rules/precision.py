@@ -12,6 +12,7 @@ from torch import fx
 from onnx2fx.graph.coerce import is_literal
 from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.rules.engine import is_in_place, is_mutated
 
 _TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
@@ -64,7 +65,7 @@ def _pin(nodes: list[fx.Node]) -> None:
             if user in inside and not _promotes(user, inside):
                 user.replace_input_with(node, _cast(node, user, pinned=True))
     for node in filter(inside.__contains__, nodes):
-        node.meta["info"] = replace(info(node), pinned=True)
+        notes(node).type = replace(info(node), pinned=True)
         outside = [
             user
             for user in node.users
@@ -96,7 +97,7 @@ def _fill_instead(node: fx.Node) -> None:
         filled = node.graph.create_node(
             "call_function", torch.full_like, (flags, other), {"dtype": torch.float32}
         )
-    filled.meta = {k: v for k, v in node.meta.items() if k in ("info", "source")}
+    notes(filled).type, notes(filled).origin = info(node), notes(node).origin
     node.op, node.target = "call_method", "masked_fill"
     node.args = filled, flags, chosen
 
@@ -111,7 +112,7 @@ def _widen_transforms(graph: fx.Graph) -> None:
         elif info(node).host or spectra.isdisjoint(node.all_input_nodes):
             continue
         if _is_float32(node):
-            node.meta["info"] = replace(info(node), pinned=True)
+            notes(node).type = replace(info(node), pinned=True)
             if users := [user for user in node.users if not _takes_any_float(user)]:
                 _cast_for(users, node)
         elif (dtype := info(node).dtype) is None or dtype.is_complex:
@@ -122,9 +123,8 @@ def _cast_for(users: list[fx.Node], node: fx.Node) -> None:
     """Give `users` the value of `node` in the model's dtype."""
     cast = _cast(node, node, pinned=False)
     if op_name(node) in ("sin", "cos"):
-        cast.meta["noun"] = op_name(node)
-    if "name" in node.meta:
-        cast.meta["name"] = node.meta.pop("name")
+        notes(cast).role = op_name(node)
+    notes(cast).name, notes(node).name = notes(node).name, None
     for user in users:
         user.replace_input_with(node, cast)
 
@@ -134,9 +134,8 @@ def _cast(node: fx.Node, beside: fx.Node, pinned: bool) -> fx.Node:
         cast = node.graph.create_node(
             "call_method", "to", (node, torch.float32), {}, "v"
         )
-    cast.meta["info"] = replace(info(node), pinned=pinned)
-    if "source" in beside.meta:
-        cast.meta["source"] = beside.meta["source"]
+    notes(cast).type = replace(info(node), pinned=pinned)
+    notes(cast).origin = notes(beside).origin
     return cast
 
 
@@ -159,7 +158,7 @@ def _makes_whole(node: fx.Node) -> bool:
 def _is_plain(node: fx.Node) -> bool:
     if data := stored(node):
         return not data.learned
-    if node.meta.get("random") or bodies(node) or is_in_place(node) or is_mutated(node):
+    if notes(node).random or bodies(node) or is_in_place(node) or is_mutated(node):
         return False
     # Of a tuple or a list, we can't tell what it was made from.
     whole = all(info(n).is_tensor or info(n).host for n in node.all_input_nodes)

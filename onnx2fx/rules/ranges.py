@@ -12,6 +12,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import DEVICE, info, op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules, before, inputs_of, wrap
@@ -175,7 +176,7 @@ def positions(
         return None
     with before(looked_up, cut.node):
         ids = call(torch.arange, length, device=DEVICE).typed(torch.int64, [length])
-        ids.node.meta["unshared"] = True  # or a mask's range would become an argument
+        notes(ids.node).unshared = True  # or a mask's range would become an argument
         ids = indexed(ids, [*[None] * (len(data.shape) - 1), ALL])
         ids.named("position_ids")
     with before(root.node, looked_up):
@@ -195,9 +196,9 @@ def _equate(
         known = info(node)
         if known.shape and old in known.shape:
             shape = tuple(new if dim == old else dim for dim in known.shape)
-            node.meta["info"] = replace(known, shape=shape)
+            notes(node).type = replace(known, shape=shape)
         elif known.value == old:
-            node.meta["info"] = replace(known, value=new)
+            notes(node).type = replace(known, value=new)
 
 
 @LATER.add(lambda: AnyCall(("add", "sub", "abs", "and_", "or_", *COMPARISONS)))

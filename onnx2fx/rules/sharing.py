@@ -8,6 +8,7 @@ from torch import fx
 
 from onnx2fx.graph.coerce import MAX_HOST_ITEMS
 from onnx2fx.graph.nodes import bodies, info, op_name, stored
+from onnx2fx.graph.notes import create, notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
 
@@ -15,9 +16,9 @@ from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
 def share_subexpressions(graph: fx.Graph) -> None:
     seen: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if not op_name(node) or node.meta.get("random") or bodies(node):
+        if not op_name(node) or notes(node).random or bodies(node):
             continue
-        if is_in_place(node) or is_mutated(node) or node.meta.get("unshared"):
+        if is_in_place(node) or is_mutated(node) or notes(node).unshared:
             continue
         key: Hashable = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
         if op_name(node) == "size" and info(node).value is not None:
@@ -51,10 +52,8 @@ def separate_stored(graph: fx.Graph) -> None:
     """Put a `get_attr` of its own just before each user, and in the user's module."""
     for node in list(filter(stored, graph.nodes)):
         for user in list(node.users):
+            noted = notes(node).copy(origin=notes(user).origin or notes(node).origin)
             with graph.inserting_before(user):
-                copy = graph.create_node("get_attr", node.target, name="v")
-            copy.meta.update(node.meta)
-            if "source" in user.meta:
-                copy.meta["source"] = user.meta["source"]
+                copy = create(graph, "get_attr", node.target, noted=noted)
             user.replace_input_with(node, copy)
         graph.erase_node(node)

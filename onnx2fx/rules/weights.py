@@ -10,7 +10,8 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_nodes, info, layer, op_name, stored
+from onnx2fx.graph.nodes import all_nodes, info, layer, op_name, read_stored, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.engine import substitute
@@ -87,7 +88,7 @@ def _step(node: fx.Node) -> Step | None:
     shape, dtype = dims.static(info(node).shape), info(node).dtype
     if shape is None or dtype is None or len(node.all_input_nodes) != 1:
         return None
-    if node.meta.get("stays"):
+    if notes(node).keeps_layout:
         return None
     if op_name(node) == "to":
         before = info(node.all_input_nodes[0]).dtype
@@ -122,6 +123,4 @@ def _run(steps: Sequence[Step], tensor: torch.Tensor) -> torch.Tensor:
 
 def _replace(node: fx.Node, data: Stored) -> None:
     with node.graph.inserting_before(node):
-        new = node.graph.create_node("get_attr", "stored", name="v")
-    new.meta.update(stored=data, info=Info.of(data))
-    substitute(node, new)
+        substitute(node, read_stored(node.graph, data))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name, placeholders, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure import hints
 from onnx2fx.structure.classes import Kind
 from onnx2fx.structure.layout import Member, Path
@@ -34,7 +35,7 @@ def name_shared_values(root: Block) -> None:
                     and not path[-1].isdigit()
                     and (name := hints.after_module(path))
                 ):
-                    node.meta["noun"] = outer.meta["noun"] = name
+                    notes(node).role = notes(outer).role = name
 
 
 def name_arguments(kind: Kind, paths: Mapping[Member, Path]) -> None:
@@ -55,9 +56,9 @@ def name_arguments(kind: Kind, paths: Mapping[Member, Path]) -> None:
     for node, name in zip(inputs, names, strict=True):
         seen[name] += 1
         numbered = counts[name] > 1 and (name != "x" or counts[name] > 2)
-        node.meta["name"] = f"{name}{seen[name]}" if numbered else name
+        notes(node).name = f"{name}{seen[name]}" if numbered else name
         if name == "x" and not numbered and seen[name] == 2:
-            node.meta["name"] = "y"
+            notes(node).name = "y"
 
 
 def _is_float(node: fx.Node) -> bool:
@@ -71,7 +72,7 @@ def _known_name(outer: fx.Node, paths: Mapping[Member, Path]) -> str | None:
     if info(outer).host:
         return hints.describe(outer)
     is_output = any(user.op == "output" for user in outer.users)
-    return outer.meta.get("name") or (None if is_output else hints.noun(outer))
+    return notes(outer).name or (None if is_output else hints.noun(outer))
 
 
 def _by_use(node: fx.Node) -> str:

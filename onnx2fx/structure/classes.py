@@ -11,6 +11,7 @@ from torch import fx
 from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, op_name, placeholders
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure import signature
 from onnx2fx.structure.identifiers import unique
 from onnx2fx.structure.kinds import ATTENTION
@@ -168,10 +169,10 @@ class _Sizes:
             with self.graph.inserting_after(placeholders(self.graph)[-1]):
                 if isinstance(filling, Size):
                     node = self.graph.create_node("get_attr", "size")
-                    node.meta["path"] = (self._keep(filling),)
+                    notes(node).path = (self._keep(filling),)
                 else:
                     node = self.graph.call_method("size", filling)
-            node.meta["info"] = Info(torch.int64, (), host=True, value=dims.fresh())
+            notes(node).type = Info(torch.int64, (), host=True, value=dims.fresh())
             self.nodes[filling] = node
         return self.nodes[filling]
 

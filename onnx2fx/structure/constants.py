@@ -7,6 +7,7 @@ from torch import fx
 
 from onnx2fx.graph.coerce import numbers_in
 from onnx2fx.graph.nodes import DEVICE, stored
+from onnx2fx.graph.notes import notes
 
 
 def write_out(node: fx.Node) -> fx.Node:
@@ -24,7 +25,7 @@ def write_out(node: fx.Node) -> fx.Node:
             if data.dtype in (torch.int64, torch.bool):
                 del keywords["dtype"]
             call = node.graph.call_function(torch.tensor, (items[0],), keywords)
-    call.meta = {key: value for key, value in node.meta.items() if key != "stored"}
+    call.meta["notes"] = notes(node).copy(member=None)
     node.replace_all_uses_with(call)
     node.graph.erase_node(node)
     return call

@@ -11,6 +11,7 @@ from torch import fx
 from onnx2fx.graph.dims import Shape, Sym
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import info, layer, op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.identifiers import identifier, singular, snake_case
 from onnx2fx.structure.kinds import ATTENTION, VIEWS
@@ -42,16 +43,16 @@ _TENSORS = {"add": "offset", "sub": "offset", "mul": "scale", "truediv": "scale"
 
 def noun(node: fx.Node) -> str | None:
     """What a tensor is, if that is plain from the op that makes it or its dtype."""
-    if "noun" in node.meta:
-        return str(node.meta["noun"])
+    if notes(node).role:
+        return str(notes(node).role)
     dtype, origin = info(node).dtype, node
     while op_name(origin) in VIEWS and isinstance(inner := origin.args[0], fx.Node):
         if len(inner.users) > 1:
             break
         origin = inner
     found = _NOUNS.get(op_name(origin))
-    if origin.meta.get("noun") in _NOUNS.values():
-        found = origin.meta["noun"]
+    if notes(origin).role in _NOUNS.values():
+        found = notes(origin).role
     if dtype == torch.bool:
         return "condition" if info(node).rank == 0 else "mask"
     return found or ("indices" if dtype in (torch.int64, torch.int32) else None)
@@ -60,21 +61,21 @@ def noun(node: fx.Node) -> str | None:
 def suggest(node: fx.Node, name: str) -> None:
     """Use an output's name for its variable, if it needs one and the name is a word."""
     if re.fullmatch(r"[A-Za-z][a-z_]{2,29}", name) and not name.startswith("out"):
-        node.meta["noun"] = identifier(name.lower())
+        notes(node).role = identifier(name.lower())
 
 
 def describe(node: fx.Node) -> str:
     """What sort of value this is, or where it comes from; empty if that is unclear."""
     known = info(node)
     if known.host:
-        return str(node.meta.get("noun") or _host_name(node))
+        return str(notes(node).role or _host_name(node))
     if "sequence" in known.containers:
         return "tensors"
     if known.containers:
         return "optional"
     if known.parts is not None:
         return "state"
-    path = node.meta.get("last") or node.meta.get("path", ())
+    path = node.meta.get("last") or notes(node).path
     is_block = node.op != "get_attr" and not layer(node)
     return (is_block and after_module(path)) or ""
 
@@ -129,7 +130,7 @@ def tensor_attribute(data: Stored, user: fx.Node) -> str:
 
 
 def _holds(operand: Any, data: Stored) -> bool:
-    return isinstance(operand, fx.Node) and operand.meta.get("stored") is data
+    return isinstance(operand, fx.Node) and notes(operand).member is data
 
 
 def _host_name(node: fx.Node) -> str:
@@ -144,13 +145,13 @@ def _host_name(node: fx.Node) -> str:
         names, axis = _axis_names(info(tensor).shape or ()), node.args[1]
         return names[axis] if names and isinstance(axis, int) else "size"
     if node.op == "placeholder":
-        return str(node.meta.get("name", "size"))
+        return str(notes(node).name or "size")
     while len(node.all_input_nodes) == 1 and info(node.all_input_nodes[0]).host:
         node = node.all_input_nodes[0]
         if (
             len(node.all_input_nodes) != 1
             or op_name(node) == "size"
-            or "noun" in node.meta
+            or notes(node).role
         ):
             return describe(node)
     return "size"

@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import info, op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 
 Recogniser = Callable[..., Layer | None]
@@ -59,7 +60,8 @@ def as_layer(node: fx.Node) -> Layer | None:
     weights = [stored(operand) for operand in operands]
     if not all(w and w.dtype.is_floating_point and w.numel for w in weights):
         return None
-    args, kwargs = fx.map_arg((node.args[1:], node.kwargs), lambda n: n.meta["stored"])
+    to_stored: Any = stored
+    args, kwargs = fx.map_arg((node.args[1:], node.kwargs), to_stored)
     is_kernel = op_name(node).startswith(("linear", "conv", "embedding"))
     if is_kernel and not any(w and w.learned for w in weights[:1]):
         return None  # a layer would make a fixed table a parameter
@@ -85,7 +87,7 @@ def become_layer(node: fx.Node, layer: Layer) -> fx.Node:
     """Replace a recognised call with a call of `layer`."""
     with node.graph.inserting_before(node):
         call = node.graph.create_node("call_module", "layer", node.args[:1], name="v")
-    call.meta = {**node.meta, "layer": layer}
+    call.meta["notes"] = notes(node).copy(member=layer)
     node.replace_all_uses_with(call)
     node.graph.erase_node(node)
     return call

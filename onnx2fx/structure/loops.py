@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.graph.nodes import info, placeholders, results
+from onnx2fx.graph.notes import Notes, notes
 from onnx2fx.structure.layers import as_stateless_layer
 from onnx2fx.structure.layout import Path, each
 from onnx2fx.structure.tree import Tree
@@ -37,7 +38,7 @@ def _become_sequential(tree: Tree) -> bool:
     for before, node in pairwise(nodes):
         if node.all_input_nodes != [before] or info(node).parts is not None:
             return False
-        path = node.meta.get("path", ())
+        path = notes(node).path
         if node.op == "call_module" and len(path) == 1 and int(path[0]) > index:
             index = int(path[0])
             seen.append(index)
@@ -76,9 +77,9 @@ def _continues(
 ) -> bool:
     if before not in chains or len(before.users) > 1 or info(before).parts is not None:
         return False
-    first, second = before.meta["path"], node.meta["path"]
+    first, second = notes(before).path, notes(node).path
     chain = chains[before]
-    if len(chain) > 1 and (first == second) != (first == chain[0].meta["path"]):
+    if len(chain) > 1 and (first == second) != (first == notes(chain[0]).path):
         return False
     in_order = (
         first[-1].isdigit()
@@ -102,10 +103,10 @@ def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
 
 def _roll_alternating(chain: list[fx.Node], tree: Tree) -> None:
     """Every n-th layer takes other arguments, as with global and local attention."""
-    path, carried = chain[0].meta["path"][:-1], chain[1].args.index(chain[0])
+    path, carried = notes(chain[0]).path[:-1], chain[1].args.index(chain[0])
     names = [str(index) for index in range(len(chain))]
     others = [_others(call, carried) for call in chain]
-    if [call.meta["path"][-1] for call in chain] != names or len(set(others)) != 2:
+    if [notes(call).path[-1] for call in chain] != names or len(set(others)) != 2:
         return
     usual, rare = (each_one for each_one, _ in Counter(others).most_common())
     first, *later = (index for index, args in enumerate(others) if args == rare)
@@ -121,13 +122,13 @@ def _roll_alternating(chain: list[fx.Node], tree: Tree) -> None:
 
 
 def _roll_chain(chain: list[fx.Node], tree: Tree) -> None:
-    path: Path = chain[0].meta["path"]
-    if path == chain[1].meta["path"]:
+    path: Path = notes(chain[0]).path
+    if path == notes(chain[1]).path:
         if len(chain) >= _MIN_TRIPS:
             _replace_with_loop(chain, path=path, times=len(chain))
         return
     container = tree.at(path[:-1])
-    indices = [int(node.meta["path"][-1]) for node in chain]
+    indices = [int(notes(node).path[-1]) for node in chain]
     whole = indices == container.indices and len(indices) == len(container.children)
     if whole and len(chain[0].args) == 1 and not container.calls:
         container.sequential = True
@@ -160,11 +161,10 @@ def _replace(
     last, graph = chain[-1], chain[-1].graph
     with graph.inserting_before(last):
         node = graph.create_node(op, target, args, name="v")
-    values = tuple(value for call in chain for value in call.meta.get("values", ()))
+    values = tuple(value for call in chain for value in notes(call).values)
     node.meta = {
-        "info": info(last),
-        "values": values,
-        "last": last.meta["path"],
+        "notes": Notes(info(last), values=values, path=meta.pop("path")),  # type: ignore[arg-type]
+        "last": notes(last).path,
         **meta,
     }
     last.replace_all_uses_with(node)

@@ -18,6 +18,7 @@ from onnx2fx.graph.nodes import (
     results,
     stored,
 )
+from onnx2fx.graph.notes import Notes, notes
 from onnx2fx.structure import hints
 from onnx2fx.structure.calls import Call
 from onnx2fx.structure.flow import Flow, depth_first, reorder, weights
@@ -47,8 +48,8 @@ class Block:
 def merge_values(graphs: list[fx.Graph]) -> None:
     """The first graph gets printed, so its nodes stand for the others' values too."""
     for nodes in zip(*map(all_nodes, graphs), strict=True):
-        values = [value for node in nodes for value in node.meta.get("values", ())]
-        nodes[0].meta["values"] = tuple(values)
+        values = [value for node in nodes for value in notes(node).values]
+        notes(nodes[0]).values = tuple(values)
 
 
 class Outliner:
@@ -135,7 +136,7 @@ def _is_lookup(node: fx.Node) -> bool:
 def _is_activation(node: fx.Node) -> bool:
     known = info(node)
     is_float = known.is_tensor and known.dtype and known.dtype.is_floating_point
-    return bool(is_float) and not stored(node) and node.meta.get("name") != "mask"
+    return bool(is_float) and not stored(node) and notes(node).name != "mask"
 
 
 def _identity(node: fx.Node) -> object:
@@ -152,7 +153,9 @@ class _Writer:
         for outer in block.inputs:
             node = self.copies[_identity(outer)] = block.graph.placeholder("value")
             node.target = node.name
-            node.meta = {"info": info(outer)} if block.path else dict(outer.meta)
+            node.meta["notes"] = (
+                Notes(info(outer)) if block.path else notes(outer).copy()
+            )
 
     def local(self, outer: fx.Node) -> fx.Node:
         key = _identity(outer)
@@ -165,26 +168,30 @@ class _Writer:
         self.block.children.append(child)
         args = tuple(map(self.local, child.inputs))
         call = graph.create_node("call_module", "block", args, name="v")
-        call.meta["path"] = child.path[len(self.block.path) :]
-        call.meta["info"] = Info(parts=tuple(map(info, child.outputs)))
+        notes(call).path = child.path[len(self.block.path) :]
+        notes(call).type = Info(parts=tuple(map(info, child.outputs)))
         for index, outer in enumerate(child.outputs):
             node = call
             if len(child.outputs) > 1:
                 node = graph.call_function(operator.getitem, (call, index))
-            node.meta.update(info=info(outer), outer=outer)
+            notes(node).type, node.meta["outer"] = info(outer), outer
             noun = hints.describe(outer) if info(outer).host else hints.noun(outer)
-            if noun := outer.meta.get("name") or noun:
-                node.meta["noun"] = noun
+            if noun := notes(outer).name or noun:
+                notes(node).role = noun
             self.copies[_identity(outer)] = node
 
     def _copy(self, outer: fx.Node, graph: fx.Graph, operand: Operand) -> fx.Node:
         args, kwargs = fx.map_arg((outer.args, outer.kwargs), operand)
         node = graph.create_node(outer.op, outer.target, name="v")
-        node.args, node.kwargs, node.meta = args, kwargs, {**outer.meta, "outer": outer}
+        node.args, node.kwargs, node.meta = (
+            args,
+            kwargs,
+            {"notes": notes(outer).copy(), "outer": outer},
+        )
         if member := stored(outer) or layer(outer):
-            node.meta["path"] = self.paths[member][len(self.block.path) :]
+            notes(node).path = self.paths[member][len(self.block.path) :]
         if bodies(outer):
-            node.meta["bodies"] = list(map(self._copy_body, bodies(outer)))
+            notes(node).bodies = tuple(map(self._copy_body, bodies(outer)))
         return node
 
     def _copy_body(self, body: fx.Graph) -> fx.Graph:

@@ -16,6 +16,7 @@ from onnx2fx.graph.nodes import (
     remove_dead_code,
     stored,
 )
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure import constants, hints
 from onnx2fx.structure.flow import weights
@@ -99,7 +100,7 @@ def make_layers(graph: fx.Graph, scopes: Scopes) -> dict[Member, Path]:
             if path:
                 known[found] = path
         if layer(node):
-            node.meta["layer"] = instances[key]
+            notes(node).member = instances[key]
         else:
             scopes.of[become_layer(node, instances[key])] = scopes.of.pop(node)
     remove_dead_code(graph)

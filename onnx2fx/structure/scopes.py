@@ -11,6 +11,7 @@ from functools import lru_cache
 from torch import fx
 
 from onnx2fx.graph.nodes import all_nodes, info, op_name, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure import paths
@@ -56,7 +57,7 @@ def find_scopes(graph: fx.Graph) -> Scopes:
         (Origin.NAMESPACES, _from_namespaces),
     ]
     for origin, read in readers:
-        sources = {node: node.meta["source"] for node in steps if "source" in node.meta}
+        sources = {node: source for node in steps if (source := notes(node).origin)}
         found = {
             n: s for n, source in sources.items() if (s := read(source)) is not None
         }

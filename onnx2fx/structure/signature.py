@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.graph.nodes import bodies, info, op_name
+from onnx2fx.graph.notes import notes
 
 # Calls whose positive integers are all sizes.
 _SIZED = frozenset("reshape view expand repeat zeros ones layer_norm rms_norm".split())
@@ -65,7 +66,7 @@ def of_node(
         node.target if node.op in ("call_function", "call_method") else None,
         encode(args),
         encode(sorted(node.kwargs.items())),
-        tuple(map(meta.get, ("path", "range", "times", "every"))),
+        (notes(node).path, *map(meta.get, ("range", "times", "every"))),
         (known.dtype, known.host, known.containers, len(known.parts or ())),
         known.rank if shows_rank else None,
         known.pinned,

@@ -11,6 +11,7 @@ from torch import fx
 
 from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.notes import notes
 from onnx2fx.structure.calls import Call
 from onnx2fx.structure.flow import Flow
 
@@ -129,7 +130,7 @@ class _Reader:
         # Its place in this graph doesn't matter: outlining copies it on demand.
         with like.graph.inserting_before(self.output):
             node = like.graph.create_node(op, target, args, name="v")
-        node.meta["info"] = info(like)
+        notes(node).type = info(like)
         self.flow.sizes.add(node)
         self.flow.needs[node] = self.flow.needs[like]
         self.homes[node] = self.call

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import fx
 
 from onnx2fx.graph.nodes import all_nodes, stored
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import innermost, original_path
@@ -31,11 +32,11 @@ def settle_ties(graph: fx.Graph, scopes: Scopes) -> None:
 
 def _join_repeated_calls(nodes: list[fx.Node]) -> None:
     """Copies behind Identity nodes are one weight if one module uses them all."""
-    first = nodes[0].meta["stored"]
+    first = notes(nodes[0]).member
     for node in nodes[1:]:
-        data = node.meta["stored"]
-        if data.copy_of and len(original_path(data) or ()) < 2:
-            node.meta["stored"] = first
+        data = stored(node)
+        if data and data.copy_of and len(original_path(data) or ()) < 2:
+            notes(node).member = first
 
 
 def _by_other_weights(nodes: list[fx.Node]) -> list[list[fx.Node]]:
@@ -67,5 +68,5 @@ def _separate(root: Stored, by_module: dict[Path, list[fx.Node]]) -> None:
         if path and module and module != path[:-1]:
             own = replace(root, name=".".join((*module, path[-1])))
             for node in nodes:
-                if node.meta["stored"] is root:
-                    node.meta["stored"] = own
+                if notes(node).member is root:
+                    notes(node).member = own

@@ -15,6 +15,7 @@ from torch import nn
 
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import all_nodes
+from onnx2fx.graph.notes import notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.layout import Member, New, Path, Repeat
 from onnx2fx.structure.outline import Block
@@ -60,7 +61,7 @@ class Tree:
         """A class's own items, and its assignments in the order of their first use."""
         nodes = all_nodes(self.calls[0].graph)
         order: dict[Path, int] = {}
-        for path in (node.meta.get("path", ()) for node in nodes):
+        for path in (notes(node).path for node in nodes):
             for end in range(1, len(path) + 1):
                 order.setdefault(path[:end], len(order))
         writer = _Writer(order)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from onnx2fx.codegen.graph_module import graph_module
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.structure import design
 from onnx2fx.verification.guided import Guide
@@ -23,7 +24,7 @@ def wrongly_lowered(program: Program, feeds: Feeds, guide: Guide) -> list[str]:
         with torch.no_grad():
             checker.run(*map(to_torch, feeds.values()))
     except Exception:
-        source = checker.current.meta.get("source") if checker.current else None
+        source = notes(checker.current).origin if checker.current else None
         checker.wrong += source.outputs[:1] if source else []
     return checker.wrong
 
@@ -38,7 +39,7 @@ class _Checker(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         self.current = n
         value = super().run_node(n)
-        for name in n.meta.get("values", ()):
+        for name in notes(n).values:
             if name in self.guide.values:
                 if not self.guide.agrees(value, name):
                     self.wrong.append(name)

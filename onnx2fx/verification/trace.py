@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from onnx2fx.graph.nodes import all_nodes, info
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.ops.custom import CustomOp
 from onnx2fx.verification.oracle import Feeds, Oracle
@@ -29,7 +30,7 @@ def trace(
         and info(node).is_tensor
         and info(node).dtype in _PLAIN
         and not info(node).narrow
-        for name in node.meta.get("values", ())
+        for name in notes(node).values
     ]
     names = list(dict.fromkeys(names))
     passes = max(1, math.ceil(size / MEMORY_BUDGET))
@@ -47,10 +48,10 @@ def trace(
 def random_values(program: Program) -> list[str]:
     """The outputs of the random operators, or of the If and Loop nodes around them."""
     drawn = {
-        node.meta.get("source")
+        notes(node).origin
         for node in all_nodes(program.graph)
         # Custom operators have the mark only so that their calls are never merged.
-        if node.meta.get("random") and not isinstance(node.target, CustomOp)
+        if notes(node).random and not isinstance(node.target, CustomOp)
     }
     return [
         name

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import onnx2fx
 from onnx2fx.errors import InvalidModelError
+from onnx2fx.graph.notes import notes
 from tests.ops.geometry import at_two_sizes, declared_shapes, numbers, windows
 from tests.support import check, code_of, parse, randn, run_onnxruntime, single
 
@@ -104,7 +105,7 @@ def test_same_padding_keeps_a_symbolic_size():
         y = MaxPool <kernel_shape = [2, 2], auto_pad = "SAME_UPPER"> (a)
     }"""
     nodes = list(onnx2fx.to_fx(parse(text, w=randn(2, 2, 3, 3))).graph.nodes)
-    assert nodes[0].meta["info"].shape == nodes[-2].meta["info"].shape
+    assert notes(nodes[0]).type.shape == notes(nodes[-2]).type.shape
 
 
 @pytest.mark.parametrize(

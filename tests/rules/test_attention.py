@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from onnx2fx.graph.nodes import op_name
+from onnx2fx.graph.notes import notes
 from tests.rules.support import build, calls, find, randn
 from tests.support import arguments, check
 
@@ -43,7 +44,7 @@ def test_scales(body, options):
     model = attention(body + PLAIN)
     assert calls(model, feeds()) == {SDPA: 1}
     [node] = find(model, SDPA)
-    assert (node.kwargs, node.meta["source"].op) == (options, "Softmax")
+    assert (node.kwargs, notes(node).origin.op) == (options, "Softmax")
 
 
 def test_a_scale_computed_from_the_head_size():
@@ -73,7 +74,7 @@ def test_operands_read_alike_and_in_order():
     )
     calls(model, {"x": randn(2, 3, 8)})
     [node] = find(model, SDPA)
-    assert [(op_name(x), x.args[1:], x.meta["name"]) for x in node.args] == [
+    assert [(op_name(x), x.args[1:], notes(x).name) for x in node.args] == [
         ("transpose", (1, 2), name) for name in "qkv"
     ]
     assert list(node.args) == sorted(node.args)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnx2fx.graph.nodes import stored
+from onnx2fx.graph.notes import notes
 from tests.rules.support import build, calls, find, nodes_of, randn, tensors_of, x_of
 
 WEIGHTS = {"fc_weight": randn(4, 5), "fc_bias": randn(5)}
@@ -20,7 +21,7 @@ def test_linear(add, shape):
 def test_belongs_to_the_product_and_equals_the_sum():
     body = "p = MatMul(x, fc_weight) y = Add(fc_bias, p)"
     [node] = find(build("float[3, 4] x", body, **WEIGHTS), "linear")
-    assert (node.meta["source"].op, node.meta["values"]) == ("MatMul", ("y",))
+    assert (notes(node).origin.op, notes(node).values) == ("MatMul", ("y",))
 
 
 @pytest.mark.parametrize("shape", [(5, 1), (1, 1, 5), (5, 5), (1,)])

@@ -11,6 +11,7 @@ from onnx2fx.graph.builder import Builder, active
 from onnx2fx.graph.coerce import as_host, as_tensor, literal
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import all_nodes
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar, unwrap
 from onnx2fx.graph.values import Host, Tensor, Value, info_of
 
@@ -26,7 +27,7 @@ class Body:
     @classmethod
     def new(cls) -> "Body":
         builder = Builder(fx.Graph(), parent=active())
-        builder.meta = active().meta
+        builder.notes = active().notes
         return cls(builder)
 
     def tensor(self, value: Value) -> Tensor:
@@ -49,9 +50,9 @@ def add_control_node(
 ) -> list[Tensor]:
     known = Info(parts=tuple(parts))
     node = active().add("call_function", target, unwrap(args), known=known)
-    graphs = node.meta["bodies"] = [body.builder.graph for body in bodies]
-    if any(inner.meta.get("random") for graph in graphs for inner in all_nodes(graph)):
-        node.meta["random"] = True
+    graphs = notes(node).bodies = tuple(body.builder.graph for body in bodies)
+    if any(notes(inner).random for graph in graphs for inner in all_nodes(graph)):
+        notes(node).random = True
     return Tensor(node).unpack(len(parts))
 
 

@@ -15,6 +15,7 @@ from onnx2fx.graph.containers import is_vacant, join, sequence_of
 from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import DEVICE
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar, lowest, read_size, value_of
 from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import Body, add_control_node, host_numbers
@@ -166,7 +167,7 @@ def _parameters(
     carried = []
     for each in assumed:
         node = body.builder.placeholder(each.new_info())
-        node.meta["vacant"] = each.vacant
+        notes(node).vacant = each.vacant
         carried.append(each.unpack(Tensor(node)))
     return Scalar(trip), carried
 
