@@ -3,6 +3,7 @@
 Call `prepare(model).run(inputs)`, or pass this module to onnx's `BackendTest`.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from onnx2fx import api
 from onnx2fx.errors import Error
 from onnx2fx.lower.support import unsupported_ops
 from onnx2fx.reader import read
+from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES
 from onnx2fx.reader.tensors import from_numpy
 
@@ -31,14 +33,29 @@ class PreparedModel(base.BackendRep):
         fixed = {tensor.name for tensor in graph.initializer}
         fixed |= {tensor.values.name for tensor in graph.sparse_initializer}
         self.input_names = [v.name for v in graph.input if v.name not in fixed]
+        keywords = list(inspect.signature(self.module.forward).parameters)
+        optional = (
+            optional_inputs(read(model)) if keywords[len(self.input_names) :] else []
+        )
+        pairs = zip(optional, keywords[len(self.input_names) :], strict=True)
+        self.keywords = {port.name: keyword for port, keyword in pairs}
         self.output_names = [value.name for value in graph.output]
         self.output_types = [_elem_type(value.type) for value in graph.output]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Run on arrays, given in order or by name. So too can the results be read."""
+        """Run on arrays, given in order or by name. So too can the results be read.
+
+        An input that has a default can be given only by name.
+        """
+        named = inputs if isinstance(inputs, Mapping) else {}
+        keywords = {
+            keyword: self._to_torch(named[name])
+            for name, keyword in self.keywords.items()
+            if name in named
+        }
         arguments = [self._to_torch(value) for value in self._in_order(inputs)]
         with torch.no_grad():
-            result = self.module(*arguments)
+            result = self.module(*arguments, **keywords)
         results = [result] if len(self.output_names) == 1 else result or ()
         outputs = base.namedtupledict("Outputs", self.output_names)
         return outputs(*map(_to_numpy, results, self.output_types))
@@ -46,7 +63,7 @@ class PreparedModel(base.BackendRep):
     def _in_order(self, inputs: Any) -> Sequence[Any]:
         names = self.input_names
         if isinstance(inputs, Mapping):
-            if set(inputs) != set(names):
+            if set(inputs) - set(self.keywords) != set(names):
                 raise Error(f"the model takes inputs {names}, not {list(inputs)}")
             return [inputs[name] for name in names]
         values = inputs if isinstance(inputs, list | tuple) else [inputs]

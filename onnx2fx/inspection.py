@@ -13,9 +13,11 @@ from onnx2fx.errors import Error, InvalidModelError
 from onnx2fx.graph.types import declared_info
 from onnx2fx.lower.support import Unsupported, unsupported_ops
 from onnx2fx.reader.attributes import text
+from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.limits import MAX_RANK
+from onnx2fx.reader.metadata import read_metadata
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.parse import parse_model
 from onnx2fx.reader.protos import all_nodes, all_tensors
@@ -43,7 +45,9 @@ class Summary:
     ir_version: int
     opsets: dict[str, int]
     inputs: list[Value]
+    optional_inputs: list[Value]  # those with a default
     outputs: list[Value]
+    metadata: dict[str, str]
     parameters: int  # the numbers in stored tensors, less scalars, shapes and masks
     external_files: list[DataFile]
     nodes: int
@@ -82,11 +86,12 @@ def inspect(path: Path) -> Summary:
     if not proto.HasField("graph"):
         raise InvalidModelError("not an ONNX model: it has no graph")
     files = _LenientFiles(path.absolute(), embedded)
-    problems, unsupported = [], []
+    problems, unsupported, optional = [], [], set()
     ops = [(text(node.domain), text(node.op_type)) for node in all_nodes(proto)]
     try:
         model = parse_model(proto, files)
         ops = [(node.domain, node.op) for node in model.graph.all_nodes()]
+        optional = {port.name for port in optional_inputs(model)}
         unsupported, problems = unsupported_ops(model), _input_problems(model)
     except Error as error:
         problems.append(str(error))
@@ -100,7 +105,9 @@ def inspect(path: Path) -> Summary:
             text(each.domain) or "ai.onnx": each.version for each in proto.opset_import
         },
         inputs=[_value(v) for v in proto.graph.input if v.name not in stored],
+        optional_inputs=[_value(v) for v in proto.graph.input if v.name in optional],
         outputs=[_value(v) for v in proto.graph.output],
+        metadata=read_metadata(proto),
         parameters=sum(
             count
             for tensor in all_tensors(proto)

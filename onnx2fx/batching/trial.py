@@ -52,7 +52,7 @@ class _Run(fx.Interpreter):
 
 def run_trial(original: Program, freed: Program, batched: list[int]) -> None:
     """Raises a `BatchError` unless they agree. Uses up both programs."""
-    kinds = list(map(info, placeholders(original.graph)))
+    kinds = [info(n) for n in placeholders(original.graph) if not notes(n).keyword]
     ends = [notes(node).origin for node in results(freed.graph)]
     single, batch = (graph_module(design(p, flat=True)) for p in (original, freed))
     items, singly = _accepted_items(single, kinds, batched)

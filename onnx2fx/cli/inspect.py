@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onnx2fx.inspection import Summary, Value
 
 _MAX_FILES = 5  # some exporters write a file for each weight
+_WIDTH = 74  # of a line, less its title
 
 
 def add_parser(commands: Any) -> None:
@@ -70,19 +71,33 @@ def _text(summary: Summary) -> str:
         "opsets": [
             ", ".join(f"{k} {version}" for k, version in summary.opsets.items())
         ],
-        "inputs": list(map(_signature, summary.inputs)),
+        "inputs": [
+            *map(_signature, summary.inputs),
+            *(f"{_signature(value)}, optional" for value in summary.optional_inputs),
+        ],
         "outputs": list(map(_signature, summary.outputs)),
+        "metadata": [_entry(*item) for item in summary.metadata.items()],
         "parameters": [f"{summary.parameters:,}"],
         "data files": files,
         "nodes": [f"{summary.nodes:,}"],
-        "operators": [line.replace("\0", " ") for line in textwrap.wrap(ops, 74)],
+        "operators": [line.replace("\0", " ") for line in textwrap.wrap(ops, _WIDTH)],
         "unsupported": [*map(str, summary.unsupported), *summary.problems],
     }
+    if not summary.metadata:
+        del rows["metadata"]
     return "\n".join(
         f"{'' if index else title:13}{printable(line)}"
         for title, lines in rows.items()
         for index, line in enumerate(lines or ["none"])
     )
+
+
+def _entry(key: str, value: str) -> str:
+    line = " ".join(f"{key}: {value}".split())
+    if len(line) <= _WIDTH:
+        return line
+    rest = f"... ({len(value):,} characters)"
+    return line[: _WIDTH - len(rest)] + rest
 
 
 def _signature(value: Value) -> str:

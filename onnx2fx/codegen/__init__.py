@@ -10,9 +10,10 @@ import black
 from black.mode import TargetVersion
 
 from onnx2fx.codegen import preamble
+from onnx2fx.codegen.checks import check_lines
 from onnx2fx.codegen.constructor import constructor
 from onnx2fx.codegen.custom import CustomSources
-from onnx2fx.codegen.forward import Line, forward
+from onnx2fx.codegen.forward import INDENT, Line, forward
 from onnx2fx.codegen.helpers import Helpers, is_helper
 from onnx2fx.graph.nodes import all_nodes
 from onnx2fx.ops.custom import CustomOp
@@ -73,7 +74,7 @@ def print_file(layout: Layout, title: str) -> Printed:
         if isinstance(node.target, CustomOp):
             node.meta["callee"] = custom.add(node.target)
     names = {*helpers.names, *(entry.bound for entry in preamble.IMPORTS), "load"}
-    taken = {*names, *dir(builtins), *keyword.kwlist, "Model"}
+    taken = {*names, *dir(builtins), *keyword.kwlist, "Model", "METADATA"}
     for owner in layout.classes[:-1]:
         owner.name = unique(owner.name, taken)
         taken.add(owner.name)
@@ -82,6 +83,9 @@ def print_file(layout: Layout, title: str) -> Printed:
     for owner in layout.classes:
         if not owner.sequential:
             inputs, forwards[owner.name] = forward(owner, layout.float_dtype, reserved)
+        if owner is layout.classes[-1]:
+            checks = check_lines(layout.program.required, inputs)
+            forwards[owner.name][1:1] = [Line(2 * INDENT, text) for text in checks]
         classes.append(_class(owner, forwards.get(owner.name, [])))
     used = {
         node.id
@@ -95,6 +99,7 @@ def print_file(layout: Layout, title: str) -> Printed:
         s for s in helpers.sources.values() if not s.startswith(("def ", "@", "class "))
     ]
     functions = [s for s in helpers.sources.values() if s not in constants]
+    constants[:0] = preamble.metadata(layout.program)
     parts = ["\n\n".join([head, *constants]), *functions, *classes, _LOAD]
     return Printed("\n\n".join(map(_formatted, parts)), forwards)
 

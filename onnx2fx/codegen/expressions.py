@@ -17,6 +17,7 @@ from onnx2fx.graph.notes import notes
 class Binding(IntEnum):
     """Python's operator precedence, loosest first."""
 
+    CONDITIONAL = 0
     COMPARISON = 1
     OR = 2
     XOR = 3
@@ -140,6 +141,9 @@ class Renderer:
             return "None", Binding.ATOM
         if node.target is containers.present:
             return self.outer(args[0], Binding.ATOM), Binding.ATOM
+        if node.target is containers.or_default:
+            given, default = (self.outer(arg, Binding.COMPARISON) for arg in args)
+            return f"{default} if {given} is None else {given}", Binding.CONDITIONAL
         if "callee" in node.meta:
             return self._call(node.meta["callee"], args), Binding.ATOM
         if node.target is list and isinstance(args[0], list):

@@ -211,7 +211,12 @@ def _attempt(
         names[node] = variables.bind(
             [node], variables.fresh(name, info(node)), info(node)
         )
-    parameters = "".join(f", {names[n]}: {annotation(info(n))}" for n in inputs)
+    declared = {node: f", {names[node]}: {annotation(info(node))}" for node in inputs}
+    keywords = [node for node in inputs if notes(node).keyword]
+    parameters = "".join(declared[node] for node in inputs if node not in keywords)
+    if keywords:
+        parameters += ", *" + "".join(f"{declared[node]} = None" for node in keywords)
+        variables.wanted.update((u, names[n]) for n in keywords for u in n.users)
     outputs = tuple(info(result) for result in results(owner.graph))
     returns = annotation(outputs[0] if len(outputs) == 1 else Info(parts=outputs))
     block = Block(owner, float_dtype, variables, overlong=overlong)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from onnx2fx.codegen.checks import add_assertions
 from onnx2fx.graph import control
 from onnx2fx.graph.nodes import DEVICE, all_nodes, bodies, info, placeholders, results
 from onnx2fx.graph.notes import notes
@@ -29,6 +30,7 @@ def graph_module(layout: Layout) -> fx.GraphModule:
             notes(node).path = (names[path[0]], *path[1:])
     _name_inputs(graph)
     with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+        add_assertions(graph, layout.program.required)
         tensors = [node for node in inputs if info(node).is_tensor]
         paths = [(names[first], *rest) for first, *rest in model.anchors.values()]
         if not tensors and paths:
@@ -55,6 +57,7 @@ def _name_inputs(graph: fx.Graph) -> None:
     for node in inputs:
         name = identifier(notes(node).name or "", "input")
         node.target = unique(name + "_" * (name in _GLOBALS), parameters)
+        node.args = (None,) if notes(node).keyword else ()
         parameters.add(node.target)
     # FX copies each parameter to its node's name, which must not overwrite another.
     taken = parameters | {node.name for node in graph.nodes}

@@ -1,9 +1,9 @@
-"""The top of the generated file: its docstring and imports."""
+"""The top of the generated file: its docstring, imports and metadata."""
 
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx
 
@@ -12,6 +12,9 @@ from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, placeholders, results
 from onnx2fx.graph.program import Program
+from onnx2fx.reader.metadata import read_metadata
+
+_TEXT_WIDTH = 78  # what is left of a line, beside its indentation and quotes
 
 # What the printer itself may name.
 IMPORTS = (
@@ -28,7 +31,9 @@ IMPORTS = (
 
 def docstring(program: Program, title: str, names: list[str]) -> str:
     ports, graph = program.model.graph, program.graph
-    inputs = zip(names, ports.inputs, placeholders(graph), strict=True)
+    inputs = zip(
+        names, [*ports.inputs, *program.optional], placeholders(graph), strict=True
+    )
     outputs = zip(ports.outputs, results(graph), strict=True)
     sections = {
         "Inputs:": [(name, _type(info(n), port.type)) for name, port, n in inputs],
@@ -39,6 +44,32 @@ def docstring(program: Program, title: str, names: list[str]) -> str:
         lines += [heading] * bool(entries)
         lines += [f"    {_plain(name)}: {text}" for name, text in entries]
     return "\n".join([*lines, '"""'])
+
+
+def metadata(program: Program) -> list[str]:
+    """The statement that defines `METADATA`, if the model has any."""
+    entries = []
+    for key, value in read_metadata(program.model.proto).items():
+        entry = f"{key!r}: {value!r},"
+        if len(entry) > _TEXT_WIDTH + 6 and len(pieces := list(_pieces(value))) > 1:
+            entry = f"{key!r}: ({' '.join(map(repr, pieces))}),"
+        entries.append(entry)
+    return [f"METADATA = {{{' '.join(entries)}}}"] if entries else []
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """`text` cut to fit on lines: after an item if it is a list, else after a word."""
+    start = 0
+    while start < len(text):
+        piece = text[start : start + _TEXT_WIDTH]
+        while len(repr(piece)) > _TEXT_WIDTH + 2:
+            piece = piece[:-1]
+        if start + len(piece) < len(text):
+            cuts = (piece.rpartition(mark) for mark in ("\n", ", ", " ", ","))
+            whole = (head + mark for head, mark, _ in cuts)
+            piece = next((w for w in whole if len(w) > len(piece) // 2), piece)
+        start += len(piece)
+        yield piece
 
 
 def import_lines(imports: Iterable[Import]) -> str:

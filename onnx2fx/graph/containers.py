@@ -34,6 +34,11 @@ def present(optional: Item) -> Item:
     return optional
 
 
+def or_default(optional: Item | None, default: Item) -> Item:
+    """Prints as a conditional expression."""
+    return default if optional is None else optional
+
+
 def is_vacant(node: fx.Node) -> bool:
     """Whether `node` holds no tensor, so that any shape is true of its tensors."""
     empty = node.target is absent or written_items(node) == []

@@ -34,6 +34,7 @@ class Notes:
     name: str | None = None  # of a variable that it must have
     role: str | None = None  # what to call it, if it gets a variable
 
+    keyword: bool = False  # an input that may be left out, and is then None
     random: bool = False  # two evaluations differ
     unshared: bool = False  # it must not be merged with an equal node
     keeps_layout: bool = False  # a view that must not move into its weight's recipe

@@ -1,21 +1,27 @@
 """Stage 2: each ONNX node becomes `torch.fx` nodes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.builder import Builder
+from onnx2fx.errors import Error
+from onnx2fx.graph.builder import Builder, active
 from onnx2fx.graph.coerce import as_tensor
+from onnx2fx.graph.containers import or_default
+from onnx2fx.graph.dims import Sym
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.graph.pruning import prune
 from onnx2fx.graph.types import declared_info
-from onnx2fx.graph.values import Tensor, Value
+from onnx2fx.graph.values import Tensor, Value, call, constant
 from onnx2fx.lower.roles import mark_learned
 from onnx2fx.lower.support import check_support
 from onnx2fx.lower.walk import lower_graph
-from onnx2fx.reader.model import Model
+from onnx2fx.reader.defaults import optional_inputs
+from onnx2fx.reader.model import Graph, Model, Port
 
 
 def lower(
@@ -24,6 +30,25 @@ def lower(
     adapt: Callable[..., Any] | None = None,
 ) -> Program:
     """`types` replace the inputs' declared ones. For `adapt`, see `Builder`."""
+    optional = optional_inputs(model)
+    try:
+        return _lower(model, optional, types, adapt)
+    except Error as error:
+        if not optional:
+            raise
+        # Some operators convert only if an operand is a constant.
+        program = _lower(model, [], types, adapt)
+        names = ", ".join(repr(port.name) for port in optional)
+        program.warnings.append(f"the default of {names} can't be overridden: {error}")
+        return program
+
+
+def _lower(
+    model: Model,
+    optional: list[Port],
+    types: Sequence[Info] | None,
+    adapt: Callable[..., Any] | None,
+) -> Program:
     builder = Builder(fx.Graph())
     builder.adapt = adapt
     builder.warnings += check_support(model)
@@ -33,7 +58,38 @@ def lower(
         for index, port in enumerate(model.graph.inputs):
             known = types[index] if types else declared_info(port)
             inputs.append(Tensor(builder.placeholder(known)).named(port.name))
-        outputs = lower_graph(model.graph, {}, inputs)
+        keywords = list(map(_keyword, optional))
+        for port, given in zip(optional, keywords, strict=True):
+            inputs.append(_or_default(given, port.name, model.graph))
+        graph = replace(model.graph, inputs=[*model.graph.inputs, *optional])
+        outputs = lower_graph(graph, {}, inputs)
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
     prune(builder.graph)
-    return Program(model, builder.graph, list(dict.fromkeys(builder.warnings)))
+    warnings = list(dict.fromkeys(builder.warnings))
+    return Program(model, builder.graph, warnings, optional)
+
+
+def _keyword(port: Port) -> Tensor:
+    known = declared_info(port)
+    for dim in known.shape or ():
+        # A default has one size, whatever the other inputs of that name have.
+        if isinstance(dim, Sym) and dim.atom:
+            dim.atom.name = None
+    node = active().placeholder(replace(known, containers=("optional",)))
+    notes(node).keyword = True
+    return Tensor(node).named(port.name)
+
+
+def _or_default(given: Tensor, name: str, graph: Graph) -> Tensor:
+    default = graph.constants[name]
+    default.learned &= default.numel > 1  # a lone number is a setting
+    users = {node.op for node in graph.all_nodes() if name in node.inputs}
+    # torch.compile can follow a branch on a Python bool, but not one on a tensor.
+    is_flag = users == {"If"} and default.numel == 1
+    value = call(
+        or_default, given, bool(default.read()) if is_flag else constant(default)
+    )
+    known = Info(default.dtype, (), host=True) if is_flag else given.info
+    notes(value.named(name).node).type = replace(known, containers=())
+    active().note_sizes(value.node)
+    return value

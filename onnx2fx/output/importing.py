@@ -1,10 +1,13 @@
 """Imports generated source that was never written to disk."""
 
+import copyreg
 import hashlib
 import linecache
 import sys
 from collections.abc import Mapping
+from functools import partial
 from types import CodeType, ModuleType
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +35,22 @@ def import_source(code: str) -> ModuleType:
         linecache.cache[module.__file__] = (len(code), None, lines, module.__file__)
         exec(compiled(code, module.__file__), module.__dict__)
         sys.modules[name] = module
+        for value in vars(module).values():
+            own = isinstance(value, type) and value.__module__ == name
+            if own and issubclass(value, nn.Module):
+                copyreg.pickle(value, partial(_reduce, code))
     return sys.modules[name]
+
+
+def _reduce(code: str, module: nn.Module) -> tuple[Any, ...]:
+    """A pickle holds the source, as no other process could import it by name."""
+    return blank_module, (code, type(module).__name__), module.__getstate__()  # type: ignore[no-untyped-call]
+
+
+def blank_module(code: str, class_name: str) -> nn.Module:
+    """Users' pickles call this: keep its place, its name and its parameters."""
+    cls: type[nn.Module] = getattr(import_source(code), class_name)
+    return cls.__new__(cls)
 
 
 def instantiate(code: str, tensors: Mapping[str, Stored]) -> nn.Module:

@@ -1,0 +1,77 @@
+"""Facts about the inputs that the graph relies on, and that torch wouldn't check.
+
+`input` and `other` are positions among the model's inputs. `holds` is written so that
+it takes FX proxies as well as tensors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Sizes:
+    input: int
+    shape: tuple[int | None, ...]  # None where any size will do
+    any_rank: bool  # the input is reshaped first, so one of another rank may be right
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        x, result = inputs[self.input], True
+        for axis, size in enumerate(self.shape):
+            if size is not None:
+                result = (x.shape[axis : axis + 1] == (size,)) & result
+        return (x.ndim != len(self.shape)) | result if self.any_rank else result
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """Padding that was worked out for one size suits each that strides divide alike."""
+
+    input: int
+    axes: tuple[int, ...]
+    divisor: int
+    remainder: int
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        x, result = inputs[self.input], True
+        for axis in self.axes:
+            result = (x.shape[axis] % self.divisor == self.remainder) & result
+        return result
+
+
+@dataclass(frozen=True)
+class Rank:
+    input: int
+    rank: int  # 0 asks only for one element
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        x = inputs[self.input]
+        return x.ndim == self.rank if self.rank else x.numel() == 1
+
+
+@dataclass(frozen=True)
+class SameSize:
+    input: int
+    axis: int
+    other: int
+    other_axis: int
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        size = inputs[self.input].shape[self.axis]
+        return size == inputs[self.other].shape[self.other_axis]
+
+
+@dataclass(frozen=True)
+class Dtype:
+    input: int
+    dtype: torch.dtype
+    wanted: bool = True  # if not, every other dtype will do
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        dtype = inputs[self.input].dtype
+        return dtype == self.dtype if self.wanted else dtype != self.dtype
+
+
+Requirement = Sizes | Remainder | Rank | SameSize | Dtype
