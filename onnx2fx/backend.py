@@ -12,9 +12,12 @@ import onnx
 import torch
 from onnx.backend import base
 
-from onnx2fx import api
+from onnx2fx.conversion import title
 from onnx2fx.errors import Error
 from onnx2fx.lower.support import unsupported_ops
+from onnx2fx.options import Options
+from onnx2fx.output.importing import instantiate, train_layers
+from onnx2fx.pipeline import translate
 from onnx2fx.reader import read
 from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES
@@ -28,7 +31,9 @@ class PreparedModel(base.BackendRep):
         if not supports_device(device):
             raise Error(f"device {device!r} is not available")
         self.device = torch.device(device.lower())
-        self.module = api.load(model, self.device, **options)
+        translation = translate(read(model), title(model), Options.of(options))
+        self.module = instantiate(translation.code, translation.tensors).to(self.device)
+        train_layers(self.module, translation.training)
         graph = model.graph
         fixed = {tensor.name for tensor in graph.initializer}
         fixed |= {tensor.values.name for tensor in graph.sparse_initializer}

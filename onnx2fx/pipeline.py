@@ -18,6 +18,10 @@ from onnx2fx.rules import rewrite
 from onnx2fx.structure import design
 
 _OBJECTS_PER_COLLECTION = 100_000
+_TRAINING_MODE = (
+    "the model has dropout or batch normalisation in training mode, but load() "
+    "returns it in eval mode: call train() to compute what the file does"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Translation:
     printed: Printed
     tensors: dict[str, Stored]  # the state dict, not yet read
     warnings: list[str]
+    training: list[str]  # the layers that the ONNX file has in training mode
 
     @property
     def code(self) -> str:
@@ -69,4 +74,7 @@ def translate(model: Model, title: str, options: Options) -> Translation:
     """`title` is what the generated docstring calls the model."""
     program = to_program(model, options)
     layout = design(program, flat=options.flat)
-    return Translation(print_file(layout, title), layout.tensors, program.warnings)
+    warnings = program.warnings + [_TRAINING_MODE] * bool(layout.training)
+    return Translation(
+        print_file(layout, title), layout.tensors, warnings, layout.training
+    )

@@ -35,6 +35,7 @@ class Builder:
         self.adapt: Callable[..., Any] | None = parent.adapt if parent else None
         self.root: Builder = parent.root if parent else self
         self.folded_bytes = 0  # counted in the root
+        self.unread: set[str] = set()  # ONNX values that nothing uses, in the root
 
     @contextmanager
     def activate(self) -> Iterator[Builder]:

@@ -16,3 +16,4 @@ class Layer:
     # Constructor arguments by name, in order. Defaults are left out when printing.
     arguments: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Stored] = field(default_factory=dict)  # its whole state dict
+    training: bool = False  # the ONNX file computes what it does after `train()`

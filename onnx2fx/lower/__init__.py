@@ -52,6 +52,7 @@ def _lower(
     builder = Builder(fx.Graph())
     builder.adapt = adapt
     builder.warnings += check_support(model)
+    builder.unread = _unread(model.graph)
     mark_learned(model.graph)
     with builder.activate():
         inputs: list[Value] = []
@@ -93,3 +94,10 @@ def _or_default(given: Tensor, name: str, graph: Graph) -> Tensor:
     notes(value.named(name).node).type = replace(known, containers=())
     active().note_sizes(value.node)
     return value
+
+
+def _unread(graph: Graph) -> set[str]:
+    nodes = list(graph.all_nodes())
+    made = {name for node in nodes for name in node.outputs}
+    read = {name for node in nodes for name in node.inputs}
+    return made - read - {port.name for each in graph.walk() for port in each.outputs}

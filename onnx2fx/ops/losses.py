@@ -9,6 +9,7 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime.activations import precise_log_softmax
+from onnx2fx.runtime.losses import weighted_nll_loss
 
 
 @op("NegativeLogLikelihoodLoss")
@@ -27,7 +28,9 @@ def nll_loss(
         options["ignore_index"] = ignore_index
     if reduction != "mean":
         options["reduction"] = reduction
-    loss = call(F.nll_loss, x, target.to(torch.int64), **options)
+    fixed = weight is None or (weight.stored and not weight.stored.learned)
+    function = F.nll_loss if fixed else weighted_nll_loss
+    loss = call(function, x, target.to(torch.int64), **options)
     return loss.typed(x.dtype, target.shape if reduction == "none" else ())
 
 

@@ -13,6 +13,10 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.scalars import HostList, host_list
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.broadcasting import aligned
+from onnx2fx.ops.modes import (
+    is_training_norm,
+    uses_first_output_only,
+)
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import compact, settings
 from onnx2fx.reader.dtypes import NATIVE
@@ -41,22 +45,43 @@ def batch_norm(
     options = settings(
         eps=(epsilon, _TORCH_EPS), momentum=(round(1 - momentum, 7), 0.1)
     )
-    # Before opset 14, it is the number of outputs that tells the mode.
-    if training_mode or (node.opset < 14 and not is_test and any(node.outputs[1:])):
-        parts = call(normalization.batch_norm_training, x, *operands, **options)
-        kinds = (x, mean, var, mean, var)
-        return [y.like(kind) for y, kind in zip(parts.unpack(5), kinds, strict=True)]
+    if not is_training_norm(node):
+        if mean.stored and var.stored:
+            return [_by_stored_statistics(x, operands, options, bool(spatial))]
+        eps = settings(eps=(epsilon, _TORCH_EPS))
+        return [call(normalization.normalize_channels, x, *operands, **eps).like(x)]
+    parts = call(normalization.batch_norm_training, x, *operands, **options).unpack(5)
+    kinds = (x, mean, var, mean, var)
+    outputs = [y.like(kind) for y, kind in zip(parts, kinds, strict=True)]
+    if uses_first_output_only(node) and _fit_a_layer(x, operands):
+        outputs[0] = call(F.batch_norm, x, *operands, training=True, **options)
+    return outputs
+
+
+def _by_stored_statistics(
+    x: Tensor, operands: list[Tensor], options: dict[str, Any], spatial: bool
+) -> Tensor:
     rows = x.unsqueeze(1) if x.rank == 1 else x
-    if not spatial and scale.rank != 1:
+    if not spatial and operands[2].rank != 1:
         rows, operands = x.flatten(1), [each.flatten() for each in operands]
     elif x.rank is None or x.rank > 5:  # cuDNN takes at most five axes
         rows = (x if x.rank else x.unsqueeze(-1)).flatten(2)
-    dtypes = {each.dtype for each in operands}
-    if dtypes != {x.dtype} and (dtypes != {torch.float32} or x.dtype.itemsize > 2):
-        wide = functools.reduce(torch.promote_types, dtypes, x.dtype)
+    if not _dtypes_fit(x, operands):
+        wide = functools.reduce(torch.promote_types, (y.dtype for y in [x, *operands]))
         rows, operands = rows.to(wide), [each.to(wide) for each in operands]
-    y = call(F.batch_norm, rows, *operands, **options).to(x.dtype)
-    return [y if x.rank and y.shape == x.shape and spatial else y.reshape_as(x).like(x)]
+    y: Tensor = call(F.batch_norm, rows, *operands, **options).to(x.dtype)
+    return y if x.rank and y.shape == x.shape and spatial else y.reshape_as(x).like(x)
+
+
+def _dtypes_fit(x: Tensor, operands: list[Tensor]) -> bool:
+    """torch mixes types only for a half-precision input with float32 weights."""
+    dtypes = {each.dtype for each in operands}
+    return dtypes == {x.dtype} or (dtypes == {torch.float32} and x.dtype.itemsize == 2)
+
+
+def _fit_a_layer(x: Tensor, operands: list[Tensor]) -> bool:
+    vectors = all(each.stored and each.rank == 1 for each in operands)
+    return vectors and x.rank in range(2, 6) and _dtypes_fit(x, operands)
 
 
 @op("InstanceNormalization", fold=False)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from onnx import TensorProto
 from torch import nn
 
@@ -13,6 +12,7 @@ from onnx2fx.graph.coerce import Operand
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import DEVICE
 from onnx2fx.graph.values import Tensor, call, call_layer
+from onnx2fx.ops.modes import uses_first_output_only
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node
@@ -128,17 +128,18 @@ def dropout(
     node: Node,
 ) -> tuple[Tensor, Tensor | None]:
     mask_type = torch.bool if node.opset >= 10 else x.dtype
+    fits_layer = isinstance(ratio, float) and 0 < ratio < 1
     if training_mode is False or ratio == 0:
         kept = call(torch.ones_like, x, dtype=mask_type).typed(mask_type, x.shape)
-        if isinstance(ratio, float) and 0 < ratio < 1 and x.dtype.is_floating_point:
+        if fits_layer and x.dtype.is_floating_point:
             # It does nothing in eval mode, and comes back to life with `train()`.
             return call_layer(Layer(nn.Dropout, {"p": ratio}), x).like(x), kept
         return x, kept
     _ignore(seed)
     active().notes = active().notes.copy(random=True)
-    if training_mode is True and isinstance(ratio, float) and not any(node.outputs[1:]):
-        return call(F.dropout, x, ratio), None
     y, mask = call(dropout_with_mask, x, ratio, training_mode).unpack(2)
+    if training_mode is True and fits_layer and uses_first_output_only(node):
+        y = call_layer(Layer(nn.Dropout, {"p": ratio}, training=True), x)
     return y.like(x), mask.typed(torch.bool, x.shape).to(mask_type)
 
 

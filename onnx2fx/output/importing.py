@@ -4,7 +4,7 @@ import copyreg
 import hashlib
 import linecache
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -59,3 +59,10 @@ def instantiate(code: str, tensors: Mapping[str, Stored]) -> nn.Module:
     state = {name: stored.copy() for name, stored in tensors.items()}
     model.load_state_dict(state, assign=True)
     return model.eval()
+
+
+def train_layers(model: nn.Module, names: Collection[str]) -> None:
+    """Put these layers in training mode. An edited model may lack some of them."""
+    for name, layer in model.named_modules():
+        if name in names:
+            layer.train()

@@ -6,6 +6,7 @@ from onnx2fx.options import Options
 from onnx2fx.rules import (
     activations,
     attention,
+    dropout,
     images,
     indexing,
     linear,
@@ -31,6 +32,7 @@ _FUSE = Rules(
     norms.RULES,
     activations.RULES,
     images.RULES,
+    dropout.RULES,
     _SIMPLIFY,
 )
 _FUSE_LATER = Rules(norms.LATER, attention.RULES, indexing.LATER, views.LATER, _FUSE)

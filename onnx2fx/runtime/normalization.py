@@ -2,6 +2,22 @@ import torch
 from torch import Tensor
 
 
+def normalize_channels(
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Like `F.batch_norm`, but gradients also reach the mean and the variance."""
+    shape = [*mean.shape, *[1] * (x.ndim - 1 - mean.ndim)]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    gain = weight * torch.rsqrt(var.to(wide) + eps)
+    y = (x.to(wide) - mean.reshape(shape)) * gain.reshape(shape) + bias.reshape(shape)
+    return y.to(x.dtype)
+
+
 def batch_norm_training(
     x: Tensor,
     mean: Tensor,

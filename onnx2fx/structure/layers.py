@@ -188,11 +188,7 @@ def _batch_norm(
     **settings: Any,
 ) -> Layer | None:
     rank = info(x).rank
-    if (
-        training
-        or not (mean and variance and weight and bias)
-        or rank not in range(2, 6)
-    ):
+    if not (mean and variance and weight and bias) or rank not in range(2, 6):
         return None
     assert rank
     shape = (mean.numel,)
@@ -205,6 +201,7 @@ def _batch_norm(
         running_var=(variance, shape),
     )
     if layer:
+        layer.training = training
         layer.tensors["num_batches_tracked"] = Stored.of(torch.tensor(0, device="cpu"))
     return layer
 

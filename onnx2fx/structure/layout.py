@@ -73,6 +73,12 @@ class Layout:
     float_dtype: torch.dtype | None
 
     @property
+    def training(self) -> list[str]:
+        """The layers that the ONNX file has in training mode."""
+        members = self.members.items()
+        return [".".join(p) for p, m in members if isinstance(m, Layer) and m.training]
+
+    @property
     def tensors(self) -> dict[str, Stored]:
         """The model's state dict."""
         state = {}

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.nodes import all_nodes, stored
-from onnx2fx.graph.notes import notes
+from onnx2fx.graph.nodes import all_nodes, op_name, stored
+from onnx2fx.graph.notes import create, notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.structure.layout import Path
 from onnx2fx.structure.paths import innermost, original_path
 from onnx2fx.structure.scopes import Origin, Scopes
 
 _MAX_MERGED_ITEMS = 2**14
+_STATISTICS = {1: "running_mean", 2: "running_var"}  # among batch_norm's arguments
 
 
 def settle_ties(graph: fx.Graph, scopes: Scopes) -> None:
@@ -28,6 +30,35 @@ def settle_ties(graph: fx.Graph, scopes: Scopes) -> None:
                 _join_repeated_calls(group)
         if scopes.origin is Origin.TORCH and len(by_module) > 1 and _is_untrained(root):
             _separate(root, by_module)
+    _separate_statistics(graph)
+
+
+def _separate_statistics(graph: fx.Graph) -> None:
+    """Training updates a BatchNorm's statistics, so nothing else may share them."""
+    # The uses of each tensor, by the norm's weight and its slot; None for the rest.
+    uses: defaultdict[Stored, defaultdict[Any, list[tuple[fx.Node, int]]]]
+    uses = defaultdict(lambda: defaultdict(list))
+    for user in all_nodes(graph):
+        is_norm = op_name(user) == "batch_norm"
+        for index, node in enumerate(user.args if is_norm else user.all_input_nodes):
+            if data := stored(node):
+                slot = _STATISTICS.get(index) if is_norm else None
+                uses[data][slot and (stored(user.args[3]), slot)].append((user, index))
+    for data, by_norm in uses.items():
+        if len(by_norm) == 1 and not data.learned:
+            continue
+        for weight, slot in filter(None, by_norm):
+            module = ((weight and original_path(weight)) or ())[:-1]
+            name = ".".join((*module, slot)) if module else ""
+            own = replace(data, name=name, learned=False, copy_of=None)
+            for user, index in by_norm[weight, slot]:
+                shared: Any = user.args[index]
+                with user.graph.inserting_before(user):
+                    noted = notes(shared).copy(member=own)
+                    node = create(user.graph, "get_attr", "stored", noted=noted)
+                user.update_arg(index, node)
+                if not shared.users:
+                    user.graph.erase_node(shared)
 
 
 def _join_repeated_calls(nodes: list[fx.Node]) -> None:

@@ -13,8 +13,9 @@ from onnx2fx.conversion import title
 from onnx2fx.dequantize import has_quantised_nodes
 from onnx2fx.errors import Error, UsageError, about
 from onnx2fx.graph.types import declared_info
+from onnx2fx.ops.modes import may_be_training
 from onnx2fx.options import Options
-from onnx2fx.output.importing import instantiate
+from onnx2fx.output.importing import instantiate, train_layers
 from onnx2fx.pipeline import to_program, translate
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader import Source, read
@@ -68,6 +69,9 @@ def verify(
         else:
             subject = from_file(module or "", place)
             settings = _as_stamped(settings, subject.code)
+        if may_be_training(model):  # onnxruntime runs the file as it is
+            exported = translation or translate(model, title(source), settings)
+            train_layers(subject.module, exported.training)
         trial = Trial(subject, oracle, feeds, expected, tolerance)
         report = _report(trial)
         if report.ok:

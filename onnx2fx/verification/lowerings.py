@@ -12,6 +12,7 @@ from torch import fx
 from onnx2fx.codegen.graph_module import graph_module
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
+from onnx2fx.output.importing import train_layers
 from onnx2fx.structure import design
 from onnx2fx.verification.guided import Guide
 from onnx2fx.verification.oracle import Feeds, to_torch
@@ -19,7 +20,10 @@ from onnx2fx.verification.oracle import Feeds, to_torch
 
 def wrongly_lowered(program: Program, feeds: Feeds, guide: Guide) -> list[str]:
     """The values that come out wrong from onnxruntime's own, in order."""
-    checker = _Checker(graph_module(design(program, flat=True)), guide)
+    layout = design(program, flat=True)
+    module = graph_module(layout)
+    train_layers(module, layout.training)
+    checker = _Checker(module, guide)
     try:
         with torch.no_grad():
             checker.run(*map(to_torch, feeds.values()))

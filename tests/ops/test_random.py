@@ -14,9 +14,9 @@ COUNT = 20_000
 ONES = np.ones(COUNT, np.float32)
 
 
-def draw(op, *inputs, **attributes):
+def draw(op, *inputs, training=False, **attributes):
     model, feeds = single(op, *inputs, **attributes)
-    module = onnx2fx.load(model)
+    module = onnx2fx.load(model).train(training)
     torch.manual_seed(0)
     return module(*arguments(model, feeds))
 
@@ -84,16 +84,16 @@ def test_multinomial_takes_logits():
 @pytest.mark.parametrize("fixed", [(), (1,), (2,), (1, 2)])
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_dropout_in_training(fixed, outputs):
-    result = draw(
-        "Dropout", ONES, np.float32(0.75), np.True_, outputs=outputs, fixed=fixed
-    )
+    is_layer = (fixed, outputs) == ((1, 2), 1)  # the other forms ignore the mode
+    inputs = ONES, np.float32(0.75), np.True_
+    result = draw("Dropout", *inputs, training=is_layer, outputs=outputs, fixed=fixed)
     y, mask = result if outputs == 2 else (result, result != 0)
     assert_share(mask, 0.25)
     assert torch.equal(y, 4.0 * mask)
 
 
 def test_dropout_before_opset_7_trains_unless_told():
-    assert_share(draw("Dropout", ONES, opset=6, ratio=0.25) == 0, 0.25)
+    assert_share(draw("Dropout", ONES, training=True, opset=6, ratio=0.25) == 0, 0.25)
     assert (draw("Dropout", ONES, opset=6, is_test=1) == 1).all()
 
 
@@ -115,7 +115,7 @@ def test_draws_are_neither_folded_nor_shared(node):
         ratio=np.float32(0.5),
         on=np.True_,
     )
-    module = onnx2fx.load(model)
+    module = onnx2fx.load(model).train()
     torch.manual_seed(0)
     assert module().any()
     assert not torch.equal(module(), module())
