@@ -14,12 +14,24 @@ from onnx2fx.reader.dtypes import ONNX_TYPES, bit_width, torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 
-_BOUNDED = ("Clip", "Sigmoid", "HardSigmoid", "Softmax", "Tanh")
+Interval = tuple[float, float]
+
+_ANYTHING = -math.inf, math.inf
+# ReLU6, and the unit clips. A range that is learned, or averaged over batches, only
+# approaches their bounds: TFLite's usual one for ReLU6 ends at 5.99976.
+_USUAL_CLIPS = (0.0, 6.0), (0.0, 1.0), (-1.0, 1.0)
+_SLACK = 0.01  # as a share of the width
+_RESULTS: dict[str, Interval] = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0, 1)),
+    "Relu": (0, math.inf),
+    "Tanh": (-1, 1),
+    "LogSoftmax": (-math.inf, 0),
+}
 # Operators whose results stay within the range of their first input.
 _RANGE_KEEPING = (
     *("Identity", "Cast", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"),
     *("Slice", "Split", "Gather", "MaxPool", "AveragePool", "GlobalAveragePool"),
-    "CastLike",
+    *("CastLike", "ReduceMean", "ReduceMax", "GlobalMaxPool"),
 )
 
 
@@ -42,42 +54,82 @@ def clipped(editor: Editor, quantiser: Node) -> str:
         return value
     dtype, bits = found
     lowest = -(2 ** (bits - 1)) if dtype.is_signed else 0
+    highest = lowest + 2**bits - 1
     stored = editor.constant(zero)
     zeros = stored.read().long() if stored else torch.zeros((), device="cpu")
-    origin = _origin(editor, value)
-    if scales and scales.numel == 1 and not _is_bounded(editor, origin):
+    least, most = _interval(editor, value)
+    if scales and scales.numel == 1:
         step = float(scales.read().float())
-        width, low = step * (2**bits - 1), step * (lowest - int(zeros))
-        # Calibration gives a round width only by reaching both bounds of a Clip.
-        if width >= 0.5 and math.isclose(width, round(width * 2) / 2, rel_tol=1e-5):
-            bounds = [
-                _bound(editor, quantiser, b) for b in (low, low + round(width, 1))
-            ]
+        low, high = (step * (code - int(zeros)) for code in (lowest, highest))
+        # A symmetric range has a half that a ReLU's results never reach.
+        clip = _clip(low, high, step) or (least >= 0 > low and _usual_clip(0, high))
+        if clip and (least < clip[0] - step or most > clip[1] + step):
+            bounds = [_bound(editor, quantiser, bound) for bound in clip]
             return editor.add(quantiser, "Clip", [value, *bounds])
-    if (zeros == lowest).all() and not _is_positive(editor, origin):
+    if (zeros == lowest).all() and least < 0:
         return editor.add(quantiser, "Relu", [value])
+    if (zeros == highest).all() and most > 0:
+        return editor.add(
+            quantiser, "Clip", [value, "", _bound(editor, quantiser, 0.0)]
+        )
     return value
+
+
+def _clip(low: float, high: float, step: float) -> Interval | None:
+    """The bounds of the Clip that this range evidently comes from."""
+    if usual := _usual_clip(low, high):
+        return usual
+    # Calibration gives a round width only by reaching both bounds of a Clip.
+    width = _nearest_half(high - low)
+    if not width or not math.isclose(high - low, width, rel_tol=5e-5):
+        return None
+    # The range has moved by up to half a step, to give zero a code of its own.
+    if abs(low - _nearest_half(low)) <= 0.501 * step:
+        low = _nearest_half(low)
+    return low, low + width
+
+
+def _usual_clip(low: float, high: float) -> Interval | None:
+    for start, end in _USUAL_CLIPS:
+        if max(abs(low - start), abs(high - end)) <= _SLACK * (end - start):
+            return start, end
+    return None
+
+
+def _nearest_half(number: float) -> float:
+    return round(number * 2) / 2 if math.isfinite(number) else 0.0
+
+
+def _interval(editor: Editor, name: str, depth: int = 4) -> Interval:
+    """Bounds that the value provably keeps."""
+    name = _origin(editor, name)
+    if node := editor.producer(name, *_RESULTS):
+        return _RESULTS[node.op]
+    if node := editor.producer(name, "Clip"):
+        return _limit(editor, node, "min"), _limit(editor, node, "max")
+    if not depth or not (node := editor.producer(name, "Add", "Mul", "Concat")):
+        return _ANYTHING
+    parts = [_interval(editor, each, depth - 1) for each in node.inputs]
+    lows, highs = zip(*parts, strict=True)
+    if node.op == "Concat":
+        return min(lows), max(highs)
+    if node.op == "Add":
+        return sum(lows), sum(highs)
+    return (0, math.prod(highs)) if min(lows) >= 0 else _ANYTHING
+
+
+def _limit(editor: Editor, clip: Node, end: str) -> float:
+    """A Clip's "min" or "max": an attribute before opset 11, and then an input."""
+    side = int(end == "max")
+    name = [*clip.inputs, "", ""][1 + side]
+    data = editor.constant(_origin(editor, name))
+    return float(data.read() if data else clip.attributes.get(end, _ANYTHING[side]))
 
 
 def _origin(editor: Editor, name: str) -> str:
     while node := editor.producer(name, *_RANGE_KEEPING):
         name = node.inputs[0]
     return name
-
-
-def _is_bounded(editor: Editor, name: str) -> bool:
-    return editor.producer(name, *_BOUNDED) is not None
-
-
-def _is_positive(editor: Editor, name: str, depth: int = 4) -> bool:
-    """Whether the value provably has no negative element."""
-    name = _origin(editor, name)
-    if depth and (node := editor.producer(name, "Add", "Mul", "Concat")):
-        return all(_is_positive(editor, each, depth - 1) for each in node.inputs)
-    if (clip := editor.producer(name, "Clip")) and clip.inputs[1:]:
-        low = editor.constant(_origin(editor, clip.inputs[1]))
-        return low is not None and float(low.read()) >= 0
-    return bool(editor.producer(name, "Relu", "Sigmoid", "HardSigmoid", "Softmax"))
 
 
 def _bound(editor: Editor, quantiser: Node, number: float) -> str:

@@ -70,6 +70,14 @@ def test_without_the_option_they_stay_quantised(build, form, tmp_path):
     [
         (0.1003, 0, 0, None),
         (6 / 255, 0, 0, 6),
+        (0.023528477177023888, 0, 0, 6),
+        (5.96 / 255, 0, 0, 6),
+        (5.8 / 255, 0, 0, None),
+        (1 / 256, 0, 0, 1),
+        (1 / 128, 128, -1, 1),
+        (19.9992 / 255, 0, 0, 20),
+        (6 / 255, 128, -3, 3),
+        (0.1003, 255, None, 0),
         (1 / 85, 85, -1, 2),
         (0.01, 99, None, None),
     ],
@@ -85,6 +93,29 @@ def test_activations_in_the_range_come_back(scale, zero, low, high):
     )
     x = randn(50) * 20
     check(model, {"x": x}, expected=[[x.clip(low, high)]], dequantize=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "scale", "zero", "function", "calls"),
+    [
+        ("Relu (x)", 6 / 127, 0, lambda x: x.clip(0, 6), 2),
+        ("Tanh (x)", 1 / 255, 0, lambda x: np.tanh(x).clip(-0.5, 0.5), 2),
+        ("Tanh (x)", 1 / 128, 0, np.tanh, 1),
+        ("Clip (x, nought)", 6 / 255, -128, lambda x: x.clip(0, 6), 2),
+        ("Clip (x, nought, six)", 6 / 255, -128, lambda x: x.clip(0, 6), 1),
+    ],
+)
+def test_a_range_clips_only_what_can_exceed_it(node, scale, zero, function, calls):
+    text = f"""g (float[N] x) => (y) {{
+        h = {node}
+        q = QuantizeLinear (h, scale, zero)
+        y = DequantizeLinear (q, scale, zero) }}"""
+    numbers = {"nought": np.float32(0), "six": np.float32(6)}
+    model = parse(text, scale=np.float32(scale), zero=np.int8(zero), **numbers)
+    x = randn(50) * 20
+    check(model, {"x": x}, expected=[[function(x)]], dequantize=True)
+    nodes = onnx2fx.to_fx(model, dequantize=True).graph.nodes
+    assert sum(node.op.startswith("call") for node in nodes) <= calls
 
 
 def test_a_change_of_scale_is_not_cancelled():
