@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from onnx2fx.batching import free_batch
 from onnx2fx.codegen import Printed, print_file
@@ -14,7 +15,8 @@ from onnx2fx.options import Options
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules import rewrite
+from onnx2fx.rules import passes
+from onnx2fx.rules.runner import run
 from onnx2fx.structure import design
 
 _OBJECTS_PER_COLLECTION = 100_000
@@ -56,23 +58,25 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 @_collecting_seldom()
-def to_program(model: Model, options: Options) -> Program:
-    """One flat FX graph of torch calls, simplified and fused."""
+def to_program(model: Model, options: Options, **debugging: Any) -> Program:
+    """One flat FX graph of torch calls, simplified and fused. Keywords go to `run`."""
     load_plugins(options.plugin)
     model, warnings = dequantize(model) if options.dequantize else (model, [])
 
     def finish(program: Program) -> Program:
         program.warnings.extend(warnings)
-        rewrite(program, options)
+        run(program, passes(options), **debugging)
         return program
 
     return free_batch(model, finish) if options.free_batch else finish(lower(model))
 
 
 @_collecting_seldom()
-def translate(model: Model, title: str, options: Options) -> Translation:
+def translate(
+    model: Model, title: str, options: Options, **debugging: Any
+) -> Translation:
     """`title` is what the generated docstring calls the model."""
-    program = to_program(model, options)
+    program = to_program(model, options, **debugging)
     layout = design(program, flat=options.flat)
     warnings = program.warnings + [_TRAINING_MODE] * bool(layout.training)
     return Translation(

@@ -3,6 +3,8 @@
 import torch
 from hypothesis import HealthCheck, settings
 
+from onnx2fx.rules import runner
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    runner.always_check = True
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # it keeps only three digits
     settings.register_profile(

@@ -17,8 +17,8 @@ from onnx2fx.graph.dims import Dim, Shape
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, op_name
 
-Rule = Callable[..., Info | None]
-_RULES: dict[str, Rule] = {}
+Inference = Callable[..., Info | None]
+_RULES: dict[str, Inference] = {}
 
 # Calls on which torch broadcasts all tensor operands against each other.
 ARITHMETIC = frozenset(
@@ -48,8 +48,8 @@ def dim_of(size: Any) -> Dim:
     return dims.fresh() if value is None or dims.lowest(value) < 0 else value
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*names: str) -> Callable[[Inference], Inference]:
+    def register(rule: Inference) -> Inference:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 

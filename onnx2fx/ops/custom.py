@@ -13,9 +13,9 @@ from onnx2fx.errors import UnsupportedError, UsageError
 from onnx2fx.graph import dims
 from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import as_tensor
+from onnx2fx.graph.custom_inference import probe
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.notes import notes
-from onnx2fx.graph.probing import probe
 from onnx2fx.graph.types import to_info
 from onnx2fx.graph.values import Tensor, Value, call, constant
 from onnx2fx.ops import registry

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import onnx
@@ -50,6 +52,12 @@ class Node:
     def label(self) -> str:
         """What to call the node: many have no name, but all have an output."""
         return self.name or next(filter(None, self.outputs), "")
+
+    @cached_property
+    def indices(self) -> tuple[str, ...]:
+        """Which repeat of a block the node is in, such as the 3 of `layer.3`."""
+        scopes = self.metadata.get("pkg.torch.onnx.name_scopes", "").rpartition(",")[0]
+        return tuple(re.findall(r"\.(\d+)", scopes or self.name.rpartition("/")[0]))
 
     def __str__(self) -> str:
         return f"node {self.label!r} ({repr(self.op)[1:-1]}, opset {self.opset})"

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules
-from onnx2fx.rules.facts import is_float
 from onnx2fx.rules.pattern import Pattern, either, over, product
+from onnx2fx.rules.predicates import is_float
 from onnx2fx.runtime.activations import precise_log_softmax
 
 RULES = Rules()

@@ -17,9 +17,10 @@ from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
-from onnx2fx.rules.engine import Rules, before, inputs_of, used_once, wrap
-from onnx2fx.rules.facts import broadcasts_into, fill_of, is_float, meet
+from onnx2fx.rules.edit import before, inputs_of, used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Pattern, close, either
+from onnx2fx.rules.predicates import broadcasts_into, fill_of, is_float, meet
 from onnx2fx.rules.views import axis_order, is_reshape, permuted
 
 RULES = Rules()

@@ -10,8 +10,8 @@ from onnx2fx.graph.dims import Shape
 from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Editor, before, wrap
-from onnx2fx.rules.facts import broadcasts_into
+from onnx2fx.rules.edit import Editor, before, wrap
+from onnx2fx.rules.predicates import broadcasts_into
 from onnx2fx.runtime.broadcasting import broadcast_batches
 
 _ELEMENTWISE = frozenset(

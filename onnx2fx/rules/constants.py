@@ -8,11 +8,11 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.evaluate import evaluate
-from onnx2fx.graph.nodes import bodies, info, op_name, read_stored, stored
+from onnx2fx.graph.nodes import all_graphs, bodies, info, op_name, read_stored, stored
 from onnx2fx.graph.notes import notes
 from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
+from onnx2fx.rules.edit import substitute
 from onnx2fx.rules.views import axis_order, is_reshape
 
 _MAX_ITEMS = 2**18
@@ -22,7 +22,13 @@ _GROWING = frozenset(["expand", "expand_as", "repeat"])
 _LIGHT = frozenset([*_SOURCES, *_GROWING, "to", "triu", "tril"])
 
 
-def fold_constants(graph: fx.Graph, size: int = 0) -> int:
+def fold_constants(root: fx.Graph) -> None:
+    size = 0
+    for graph in all_graphs(root):
+        size = _fold(graph, size)
+
+
+def _fold(graph: fx.Graph, size: int) -> int:
     """`size` counts the bytes folded so far, in all graphs. Returns the new count."""
     worth: dict[fx.Node, bool] = {}  # of each constant node: would folding save work?
     for node in graph.nodes:
@@ -56,9 +62,9 @@ def _may_fold(node: fx.Node) -> bool:
         return False
     if data := stored(node):
         return not data.learned and not _may_be_quantised(data)
-    if notes(node).random or bodies(node) or is_mutated(node):
+    if notes(node).random or bodies(node):
         return False
-    return bool(op_name(node)) and not is_in_place(node)
+    return bool(op_name(node))
 
 
 def _bytes(node: fx.Node) -> int:

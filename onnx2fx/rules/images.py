@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, inputs_of, used_once, wrap
+from onnx2fx.rules.edit import inputs_of, used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import AnyCall
 
 RULES = Rules()

@@ -11,16 +11,15 @@ from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import (
-    Rules,
+from onnx2fx.rules.edit import (
     before,
     inputs_of,
-    is_mutated,
     same_module,
     substitute,
     used_once,
     wrap,
 )
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import either
 
 RULES = Rules()
@@ -169,7 +168,7 @@ def split(x: Tensor, root: Tensor) -> Tensor | None:
         user: piece[1]
         for user in x.node.users
         if (piece := _piece(user)) and (piece[0], piece[2]) == (axis, drops)
-        if same_module(user, root.node) and not is_mutated(user)
+        if same_module(user, root.node)
     }
     nodes = sorted(runs, key=lambda user: runs[user].start)
     edges = [0, *(runs[node].stop for node in nodes)]
@@ -202,7 +201,7 @@ def unbind(x: Tensor, count: int, dim: int, root: Tensor) -> Tensor | None:
     wanted = [0 if axis == dim % x.rank else ALL for axis in range(x.rank)]
     if not len(nodes) == len(parts) == count:
         return None
-    if any(full_key(node) != wanted or is_mutated(node) for node in nodes):
+    if any(full_key(node) != wanted for node in nodes):
         return None
     with before(chunks):
         return _unpack(x.unbind(dim=x.axis(dim)), nodes, root)

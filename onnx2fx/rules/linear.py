@@ -7,7 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, before, inputs_of
+from onnx2fx.rules.edit import before, inputs_of
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Call, either
 from onnx2fx.rules.views import axis_order
 from onnx2fx.rules.weights import behind_views, per_feature

@@ -10,7 +10,7 @@ from torch import fx
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
-from onnx2fx.rules.engine import Editor, before, wrap
+from onnx2fx.rules.edit import Editor, before, wrap
 from onnx2fx.rules.views import is_reshape
 from onnx2fx.runtime.attention import limit_mask
 

@@ -15,9 +15,9 @@ from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor
-from onnx2fx.rules.engine import inputs_of, wrap
-from onnx2fx.rules.facts import counting_axis, fill_of, is_float
+from onnx2fx.rules.edit import inputs_of, wrap
 from onnx2fx.rules.indexing import full_key
+from onnx2fx.rules.predicates import counting_axis, fill_of, is_float
 from onnx2fx.rules.views import is_reshape
 
 Range = tuple[float, float]

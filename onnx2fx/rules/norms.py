@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, before, used_once, wrap
-from onnx2fx.rules.facts import fill_of, is_float
+from onnx2fx.rules.edit import before, used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Pattern, either
+from onnx2fx.rules.predicates import fill_of, is_float
 from onnx2fx.rules.weights import per_feature
 
 RULES = Rules()

@@ -13,7 +13,7 @@ from torch import fx
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Editor, before
+from onnx2fx.rules.edit import Editor, before
 from onnx2fx.runtime.signal import detach_empty_bins
 
 _LAYOUT = {"getitem", "unbind", "select", "split", "chunk", "transpose", "permute"}

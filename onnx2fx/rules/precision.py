@@ -13,7 +13,6 @@ from onnx2fx.graph.coerce import is_literal
 from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
 from onnx2fx.graph.notes import notes
-from onnx2fx.rules.engine import is_in_place, is_mutated
 
 _TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
 _LOWEST = {torch.finfo(torch.float32).min / n for n in (1, 2)}
@@ -158,7 +157,7 @@ def _makes_whole(node: fx.Node) -> bool:
 def _is_plain(node: fx.Node) -> bool:
     if data := stored(node):
         return not data.learned
-    if notes(node).random or bodies(node) or is_in_place(node) or is_mutated(node):
+    if notes(node).random or bodies(node):
         return False
     # Of a tuple or a list, we can't tell what it was made from.
     whole = all(info(n).is_tensor or info(n).host for n in node.all_input_nodes)

@@ -12,7 +12,8 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import op_name, target_name
 from onnx2fx.graph.values import Tensor, call, constant
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules.engine import Rules, inputs_of, used_once, wrap
+from onnx2fx.rules.edit import inputs_of, used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Call, is_number
 from onnx2fx.runtime import quantization as runtime
 

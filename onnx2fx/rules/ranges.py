@@ -15,10 +15,11 @@ from onnx2fx.graph.nodes import DEVICE, info, op_name
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.scalars import Scalar, value_of
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, before, inputs_of, wrap
-from onnx2fx.rules.facts import counting_axis, fill_of, is_float, meet
+from onnx2fx.rules.edit import before, inputs_of, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.indexing import ALL, full_key, indexed
 from onnx2fx.rules.pattern import AnyCall, Call, either
+from onnx2fx.rules.predicates import counting_axis, fill_of, is_float, meet
 
 RULES = Rules()
 # For after the rules that recognise a range by all its axes.

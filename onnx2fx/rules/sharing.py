@@ -10,7 +10,7 @@ from onnx2fx.graph.coerce import MAX_HOST_ITEMS
 from onnx2fx.graph.nodes import bodies, info, op_name, stored
 from onnx2fx.graph.notes import create, notes
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules.engine import is_in_place, is_mutated, substitute
+from onnx2fx.rules.edit import substitute
 
 
 def share_subexpressions(graph: fx.Graph) -> None:
@@ -18,7 +18,7 @@ def share_subexpressions(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if not op_name(node) or notes(node).random or bodies(node):
             continue
-        if is_in_place(node) or is_mutated(node) or notes(node).unshared:
+        if notes(node).unshared:
             continue
         key: Hashable = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
         if op_name(node) == "size" and info(node).value is not None:

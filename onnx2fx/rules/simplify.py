@@ -8,9 +8,10 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, inputs_of, wrap
-from onnx2fx.rules.facts import broadcasts_into, fill_of, is_float
+from onnx2fx.rules.edit import inputs_of, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import AnyCall, Call, Pattern, either
+from onnx2fx.rules.predicates import broadcasts_into, fill_of, is_float
 
 RULES = Rules()
 

@@ -8,7 +8,8 @@ from torch import fx
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.engine import Rules, same_module, used_once, wrap
+from onnx2fx.rules.edit import same_module, used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Pattern, arguments, either
 
 RULES = Rules()

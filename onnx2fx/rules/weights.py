@@ -14,7 +14,7 @@ from onnx2fx.graph.nodes import all_nodes, info, layer, op_name, read_stored, st
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules.engine import substitute
+from onnx2fx.rules.edit import substitute
 from onnx2fx.rules.views import axis_order, is_reshape
 
 _LAYERS = frozenset(
@@ -22,13 +22,13 @@ _LAYERS = frozenset(
     conv_transpose3d batch_norm instance_norm layer_norm rms_norm group_norm""".split()
 )
 
-Step = tuple[str, Any]  # a method of `torch.Tensor`, and its argument
+View = tuple[str, Any]  # a method of `torch.Tensor`, and its argument
 
 
 def behind_views(x: Tensor) -> Stored | None:
     """The stored tensor that `x` is, but for its layout or dtype."""
     node: Any = x.node
-    while _step(node):
+    while _view(node):
         node = node.args[0]
     return stored(node)
 
@@ -63,10 +63,10 @@ def adopt_layouts(graph: fx.Graph) -> None:
                 uses[data].append([])
     derived: dict[Hashable, Stored] = {}
     for data, chains in uses.items():
-        recipes = {tuple(filter(None, map(_step, chain))) for chain in chains}
-        if len(recipes) == 1 and (steps := recipes.pop()):
+        recipes = {tuple(filter(None, map(_view, chain))) for chain in chains}
+        if len(recipes) == 1 and (views := recipes.pop()):
             for end in dict.fromkeys(chain[-1] for chain in chains):
-                _replace(end, _derive(data, steps, info(end), derived))
+                _replace(end, _derive(data, views, info(end), derived))
 
 
 def _chains(start: fx.Node) -> list[list[fx.Node]]:
@@ -75,7 +75,7 @@ def _chains(start: fx.Node) -> list[list[fx.Node]]:
     while pending:
         node, chain = pending.pop()
         for user in node.users:
-            if _step(user):
+            if _view(user):
                 pending.append((user, [*chain, user]))
             elif op_name(user) in _LAYERS and user.args[0] is not node:
                 chains.append(chain)
@@ -84,7 +84,7 @@ def _chains(start: fx.Node) -> list[list[fx.Node]]:
     return chains
 
 
-def _step(node: fx.Node) -> Step | None:
+def _view(node: fx.Node) -> View | None:
     shape, dtype = dims.static(info(node).shape), info(node).dtype
     if shape is None or dtype is None or len(node.all_input_nodes) != 1:
         return None
@@ -102,21 +102,21 @@ def _step(node: fx.Node) -> Step | None:
 
 
 def _derive(
-    data: Stored, steps: tuple[Step, ...], known: Info, derived: dict[Hashable, Stored]
+    data: Stored, views: tuple[View, ...], known: Info, derived: dict[Hashable, Stored]
 ) -> Stored:
-    if steps == (("permute", (1, 0)),):
+    if views == (("permute", (1, 0)),):
         return data.transposed
-    if (data, steps) not in derived:
+    if (data, views) not in derived:
         shape = dims.static(known.shape)
         assert shape is not None
-        result = data.derive(partial(_run, steps), shape, known.dtype)
-        result.copy_of = data.copy_of and _derive(data.copy_of, steps, known, derived)
-        derived[data, steps] = result
-    return derived[data, steps]
+        result = data.derive(partial(_run, views), shape, known.dtype)
+        result.copy_of = data.copy_of and _derive(data.copy_of, views, known, derived)
+        derived[data, views] = result
+    return derived[data, views]
 
 
-def _run(steps: Sequence[Step], tensor: torch.Tensor) -> torch.Tensor:
-    for method, argument in steps:
+def _run(views: Sequence[View], tensor: torch.Tensor) -> torch.Tensor:
+    for method, argument in views:
         tensor = getattr(tensor, method)(argument)
     return tensor
 

@@ -9,7 +9,7 @@ from onnx2fx.graph.coerce import literal
 from onnx2fx.graph.dims import Dim, Shape, Sym
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor
-from onnx2fx.rules.engine import wrap
+from onnx2fx.rules.edit import wrap
 from onnx2fx.rules.views import is_reshape
 
 

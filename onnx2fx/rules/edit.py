@@ -1,0 +1,106 @@
+"""Reads and changes the middle of a finished graph."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.graph.builder import Builder, active
+from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.nodes import info, op_name, replace
+from onnx2fx.graph.notes import Notes, notes
+from onnx2fx.graph.scalars import HostList, Scalar
+from onnx2fx.graph.values import Tensor
+from onnx2fx.rules.pattern import arguments
+
+
+class Editor(Builder):
+    """A builder for the middle of a graph. It reuses only sizes that are in reach."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self.added: list[fx.Node] = []
+        self.place: fx.Node | None = None
+
+    def add(self, *args: Any, **kwargs: Any) -> fx.Node:
+        self.added.append(super().add(*args, **kwargs))
+        return self.added[-1]
+
+    def note(self, node: fx.Node) -> None:
+        self.place = None
+        self.note_sizes(node)
+        value = info(node).value
+        if isinstance(value, Sym) and not self.integer(value):
+            self.integers[value] = node
+
+    def origin(self, dim: Sym) -> tuple[fx.Node, int] | None:
+        found = self.origins.get(dim)
+        return found if found and self._in_reach(found[0]) else None
+
+    def integer(self, dim: Sym) -> fx.Node | None:
+        found = self.integers.get(dim)
+        return found if found and self._in_reach(found) else None
+
+    def _in_reach(self, node: fx.Node) -> bool:
+        return not node._erased and (self.place is None or node < self.place)
+
+
+@contextmanager
+def before(node: fx.Node, owner: fx.Node | None = None) -> Iterator[None]:
+    """Add nodes just before `node`, in the module of `owner` or else in its own."""
+    editor = active()
+    assert isinstance(editor, Editor)
+    enclosing = editor.place, editor.notes
+    editor.place, editor.notes = node, Notes(origin=notes(owner or node).origin)
+    try:
+        with node.graph.inserting_before(node):
+            yield
+    finally:
+        editor.place, editor.notes = enclosing
+
+
+def wrap(value: Any) -> Any:
+    """`value` with a proxy in place of each node."""
+
+    def proxy(node: fx.Node) -> Any:
+        if not info(node).host:
+            return Tensor(node)
+        return Scalar(node) if info(node).shape == () else HostList(node)
+
+    return fx.map_arg(value, proxy)
+
+
+def inputs_of(value: Any, *names: str) -> tuple[Any, ...] | None:
+    """The arguments of `value`, if it is the result of one of these calls."""
+    if not isinstance(value, Tensor) or op_name(value.node) not in names:
+        return None
+    found = None if notes(value.node).random else arguments(value.node)
+    return found and tuple(wrap(found))
+
+
+def used_once(x: Tensor) -> bool:
+    return len(x.node.users) == 1
+
+
+def same_module(a: fx.Node, b: fx.Node) -> bool:
+    """False if merging the nodes could make one of several repeated blocks differ."""
+    first, second = notes(a).origin, notes(b).origin
+    return (first.indices if first else ()) == (second.indices if second else ())
+
+
+def substitute(old: fx.Node, new: fx.Node) -> None:
+    """Replace `old`, and erase it with all that only it needed."""
+    replace(old, new)
+    if notes(old).name:
+        notes(new).name = notes(new).name or notes(old).name
+    erase_unused([old])
+
+
+def erase_unused(nodes: Iterable[fx.Node]) -> None:
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not (node.users or node._erased or node.op == "placeholder"):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
