@@ -33,7 +33,6 @@ see [custom operators](custom-ops.md).
 | The phase of a spectrum, as `Atan(imag / real)` | Gives 0 for an empty bin, not NaN. A real, negative bin has +pi if the length is no power of two; onnxruntime's sign is rounding noise there |
 | Clip without a bound | Leaves infinities as they are |
 | TopK | Sorts the whole axis, because `torch.topk` doesn't break ties by index |
-| LogSoftmax, SoftmaxCrossEntropyLoss | Call a helper, which is slower than `log_softmax`. torch rounds a result near 0 to exactly 0, which onnx's tests forbid |
 | uint16, uint32, uint64 and 8-bit floats | Compute in a dtype that torch has kernels for, and convert back |
 | int32 or int64 input to ReduceL2, ReduceLogSum, ReduceLogSumExp, Erf or Shrink, or raised to a float | Computes in float64, which Apple's GPUs lack |
 | Einsum of integers | Runs on the CPU |
@@ -93,8 +92,10 @@ The standard leaves these open.
 ## onnx's own tests
 
 `pytest tests/conformance` runs onnx's node tests and `simple` model tests through the
-printed source, at their own tolerances. With `--long`, each also runs with its inputs
-as initializers, and with symbolic sizes. The cases that are refused or that fail are
+printed source, at their own tolerances, except that the absolute one is at least 1e-6.
+onnx's 1e-7 is below float32's rounding, so a pass would depend on the CPU's kernels.
+With `--long`, each also runs with its inputs as initializers, and with symbolic
+sizes. The cases that are refused or that fail are
 listed, with the evidence, in
 [expected_failures.py](../tests/conformance/expected_failures.py).
 

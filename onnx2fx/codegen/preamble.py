@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +13,9 @@ from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info, placeholders, results
 from onnx2fx.graph.program import Program
+from onnx2fx.reader.labels import score_labels
 from onnx2fx.reader.metadata import read_metadata
+from onnx2fx.reader.model import Graph
 
 _TEXT_WIDTH = 78  # what is left of a line, beside its indentation and quotes
 
@@ -43,7 +46,18 @@ def docstring(program: Program, title: str, names: list[str]) -> str:
     for heading, entries in sections.items():
         lines += [heading] * bool(entries)
         lines += [f"    {_plain(name)}: {text}" for name, text in entries]
-    return "\n".join([*lines, '"""'])
+    return "\n".join([*lines, *_label_lines(ports), '"""'])
+
+
+def _label_lines(graph: Graph) -> list[str]:
+    """What ONNX gives as maps from labels to scores, the module gives as a matrix."""
+    labels, lines = score_labels(graph), []
+    for name in (port.name for port in graph.outputs if port.name in labels):
+        items = (f"'{_plain(x)}'" if isinstance(x, str) else x for x in labels[name])
+        listed = ", ".join(map(str, items))
+        text = f"The columns of {_plain(name)} are for the labels {listed}."
+        lines += ["", *textwrap.wrap(text, 88, break_on_hyphens=False)]
+    return lines
 
 
 def metadata(program: Program) -> list[str]:

@@ -26,7 +26,7 @@ _WRITABLE = {
 def is_literal(data: Stored) -> bool:
     """Whether this is written into the code, and not into the weights file."""
     return (
-        not data.learned
+        not (data.learned or data.is_buffer)
         and data.numel <= _MAX_LITERAL_ITEMS
         and data.dtype in _WRITABLE
     )

@@ -29,7 +29,7 @@ COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 # Calls that keep their first argument's dtype and shape.
 POINTWISE = frozenset(
     "neg invert abs sign ceil floor round trunc reciprocal sqrt rsqrt exp expm1 log "
-    "log1p erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh square "
+    "log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh square "
     "sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign "
     "hardsigmoid hardswish hardtanh prelu nan_to_num masked_fill clone contiguous "
     "softmax log_softmax flip roll tril triu layer_norm rms_norm group_norm "

@@ -15,7 +15,7 @@ from onnx2fx.ops.registry import op
 from onnx2fx.ops.shapes import flatten
 from onnx2fx.ops.unary import as_float
 from onnx2fx.reader.model import Node
-from onnx2fx.runtime.activations import hardmax, precise_log_softmax
+from onnx2fx.runtime.activations import hardmax
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632, 1.050701
 _FLOAT_MAX = torch.finfo(torch.float32).max
@@ -165,8 +165,9 @@ def softmax(x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
     dim = -1 if x.axis(axis) + 1 == x.rank else axis
     if node.op == "Softmax":
         return x.softmax(dim=dim)
-    function = hardmax if node.op == "Hardmax" else precise_log_softmax
-    return call(function, x, dim=dim).like(x)
+    if node.op == "LogSoftmax":
+        return x.log_softmax(dim=dim)
+    return call(hardmax, x, dim=dim).like(x)
 
 
 @op("Softmax", "LogSoftmax", "Hardmax")

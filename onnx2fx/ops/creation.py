@@ -18,6 +18,7 @@ from onnx2fx.graph.scalars import (
     value_of,
 )
 from onnx2fx.graph.values import Tensor, Value, call, info_of
+from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.stored import Stored
@@ -124,6 +125,7 @@ def one_hot(indices: Tensor, depth: Float, values: Tensor, *, axis: int = -1) ->
 
 
 @op("Trilu")
+@op("Trilu", domain=microsoft.DOMAIN)
 def trilu(x: Tensor, k: Int = 0, *, upper: int = 1) -> Tensor:
     triangle = x.triu if upper else x.tril
     return triangle() if k == 0 else triangle(k)

@@ -11,6 +11,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float
 from onnx2fx.reader.model import Node
@@ -108,6 +109,12 @@ def grouped_matmul(
 def det(x: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return wide.det().typed(wide.dtype, x.shape and x.shape[:-2]).to(x.dtype)
+
+
+@op("Inverse", domain=microsoft.DOMAIN)
+def inverse(x: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide.inverse().like(wide).to(x.dtype)
 
 
 @op("Einsum")

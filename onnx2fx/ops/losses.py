@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
-from onnx2fx.runtime.activations import precise_log_softmax
 from onnx2fx.runtime.losses import weighted_nll_loss
 
 
@@ -43,7 +42,7 @@ def cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    log_p = call(precise_log_softmax, x, dim=1).like(x)
+    log_p = x.log_softmax(dim=1)
     loss = nll_loss(
         log_p, target, weight, ignore_index=ignore_index, reduction=reduction
     )

@@ -66,6 +66,13 @@ class Lowering:
         hints = typing.get_type_hints(self.function)
         return {n for n, hint in hints.items() if type(None) in typing.get_args(hint)}
 
+    @cached_property
+    def numeric(self) -> set[str]:
+        """Attributes of numbers. Outside the standard, no schema checks their type."""
+        hints = typing.get_type_hints(self.function)
+        kinds = (int, float, int | None, float | None, Sequence[int], Sequence[float])
+        return {name for name, hint in hints.items() if hint in kinds}
+
     def __call__(
         self, node: Node, inputs: Sequence[Value | None], attributes: dict[str, Any]
     ) -> Any:
@@ -99,6 +106,11 @@ class Lowering:
         unknown = sorted(attributes.keys() - (self.parameters.keys() - {"node"}))
         if unknown and _Parameter.VAR_KEYWORD not in kinds:
             raise UnsupportedError(f"attribute {unknown[0]!r} is not supported")
+        for name in self.numeric & attributes.keys():
+            value = attributes[name]
+            items = value if isinstance(value, tuple) else (value,)
+            if not all(isinstance(item, int | float) for item in items):
+                raise InvalidModelError(f"attribute {name!r} must hold numbers")
         for name, parameter in self.parameters.items():
             required = parameter.default is parameter.empty and name != "node"
             is_attribute = parameter.kind is _Parameter.KEYWORD_ONLY

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph.coerce import Ints
 from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import per_axis, settings
 from onnx2fx.runtime import sampling
@@ -22,6 +23,7 @@ _MODES = {
 
 
 @op("GridSample", since=16)
+@op("GridSample", domain=microsoft.DOMAIN)
 def grid_sample(
     x: Tensor,
     grid: Tensor,

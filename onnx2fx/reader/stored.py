@@ -61,6 +61,7 @@ class Stored:
     extent: Extent | None = None  # set where these bytes are exactly the tensor
     initializer: bool = False
     learned: bool = False
+    is_buffer: bool = False  # fixed, yet in the state dict however small it is
     copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
     transposes: Extent | None = None  # set where this is those bytes, transposed
 

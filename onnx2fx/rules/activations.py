@@ -9,7 +9,6 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Pattern, either, over, product
 from onnx2fx.rules.predicates import is_float
-from onnx2fx.runtime.activations import precise_log_softmax
 
 RULES = Rules()
 
@@ -35,6 +34,16 @@ def _floating(function: Any, x: Tensor, **settings: Any) -> Tensor | None:
 
 @RULES.add(lambda x: _gated(x, over(x, math.sqrt(2)).erf()), anchor="erf")
 def gelu(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x)
+
+
+def _erfc_gate(x: Pattern) -> Pattern:
+    root = math.sqrt(2)
+    return either(over(-x, root), over(x, -root), -over(x, root)).erfc()
+
+
+@RULES.add(lambda x: product(x, _erfc_gate(x), 0.5), anchor="erfc")
+def gelu_by_erfc(x: Tensor) -> Tensor | None:
     return _floating(F.gelu, x)
 
 
@@ -86,4 +95,4 @@ def _log_softmax(x: Pattern, dim: Pattern) -> Any:
 def log_softmax(x: Tensor, dim: Any) -> Tensor | None:
     if not isinstance(dim, int) or not is_float(x):
         return None
-    return call(precise_log_softmax, x, dim=dim).like(x)
+    return x.log_softmax(dim=dim)

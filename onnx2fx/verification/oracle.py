@@ -103,7 +103,21 @@ def to_torch(value: Any) -> Any:
     return None if value is None else from_numpy(np.asarray(value))
 
 
+def _unzip_scores(proto: onnx.ModelProto) -> None:
+    """The module gives a ZipMap's scores as a matrix, so the oracle must too."""
+    for node in proto.graph.node:
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap"):
+            node.op_type = "Scaler"  # unlike Identity, it needs no other opset
+            del node.attribute[:]
+            node.attribute.append(onnx.helper.make_attribute("offset", [0.0]))
+            node.attribute.append(onnx.helper.make_attribute("scale", [1.0]))
+    for value in (*proto.graph.output, *proto.graph.value_info):
+        if value.type.sequence_type.elem_type.HasField("map_type"):
+            value.ClearField("type")
+
+
 def _session(proto: onnx.ModelProto, folder: Path | None) -> Session:
+    _unzip_scores(proto)
     try:
         data = proto.SerializeToString()
     except (EncodeError, ValueError) as error:

@@ -6,6 +6,8 @@ def _named(prefix, suffixes):
 
 
 _STRINGS = [
+    *_named("ai_onnx_ml_label_encoder", "string_int string_int_no_default"),
+    *_named("ai_onnx_ml_label_encoder_tensor", "mapping value_only_mapping"),
     *_named("equal_string", "_ broadcast"),
     *_named("regex_full_match", "basic email_domain empty"),
     *_named("string_concat", "_ broadcasting empty_string utf8 zero_dimensional"),
@@ -28,12 +30,7 @@ _IMAGES = _named(
     "bmp_rgb jpeg2k_rgb jpeg_bgr jpeg_grayscale jpeg_rgb png_rgb pnm_rgb tiff_rgb"
     " webp_rgb",
 )
-_CLASSICAL = [
-    *_named("ai_onnx_ml", "array_feature_extractor binarizer"),
-    *_named("ai_onnx_ml_label_encoder", "string_int string_int_no_default"),
-    *_named("ai_onnx_ml_label_encoder_tensor", "mapping value_only_mapping"),
-    *_named("ai_onnx_ml_tree_ensemble", "set_membership single_tree"),
-]
+_TREES = _named("ai_onnx_ml_tree_ensemble", "set_membership single_tree")
 _TRAINING = [
     *_named("adagrad", "_ multiple"),
     *_named("adam", "_ multiple"),
@@ -46,18 +43,12 @@ _TRAINING = [
 REFUSED = {
     **dict.fromkeys(_STRINGS, "string tensors"),
     **dict.fromkeys(_IMAGES, "ImageDecoder.*decode the image before"),
-    **dict.fromkeys(_CLASSICAL, "ai.onnx.ml.*classical machine learning"),
+    **dict.fromkeys(_TREES, "TreeEnsemble.*decision tree"),
     **dict.fromkeys(_TRAINING, "preview.training.*torch.optim"),
 }
 
 # The expected values contradict the standard's own text.
 CONTRADICT_THE_SPEC = {
-    **dict.fromkeys(
-        ("dft_inverse", "dft_inverse_opset19"),
-        "The input is real and has length 10, so bin 5 is an alternating sum with an"
-        " imaginary part of exactly 0, which torch gives. The expected 1.9e-7 is"
-        " rounding noise above the test's atol of 1e-7. onnxruntime fails too.",
-    ),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The model has no pads, so count_include_pad has nothing to include, yet the"
         " expected means count the part of a window that ceil_mode lets overhang."

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-import onnx2fx
 from tests.ops.operands import arrays, axis_of, check_anyhow, ints, shapes
 from tests.support import check, code_of, parse, randn, single
 
@@ -46,14 +44,8 @@ def test_softmax_family(op, opset, shape, data):
     check_anyhow(data.draw, op, x, opset=opset, axis=axis)
 
 
-def test_log_softmax_has_the_gradient_of_torchs():
-    module = onnx2fx.load(single("LogSoftmax", randn(2, 3))[0])
-    x = torch.tensor([[1.0, 1.0, 0.0], [-3.0, 2.0, 0.5]], requires_grad=True)
-    weights = torch.from_numpy(randn(2, 3))
-    got, expected = (
-        torch.autograd.grad(y, x, weights) for y in (module(x), x.log_softmax(-1))
-    )
-    torch.testing.assert_close(got, expected)
+def test_log_softmax_prints_as_torchs():
+    assert "return x0.log_softmax(dim=-1)" in code_of(single("LogSoftmax", randn(3))[0])
 
 
 @given(shapes(), st.sampled_from([np.float32, np.int64]), st.data())

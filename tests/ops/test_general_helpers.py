@@ -13,7 +13,6 @@ X, PAIRS = randn(3, 4), ints(0, -1, 2, 1, 1, 0).reshape(3, 2)
 HUGE = np.array([2**63 + 5, 7], np.uint64)
 # The op, its inputs, which of them are initializers, and its attributes.
 NODES = [
-    ("LogSoftmax", [X], [], {}),
     ("Hardmax", [X], [], {}),
     ("TopK", [X, ints(2)], [1], {"outputs": 2}),
     ("ReduceProd", [randn(2, 3, 4), ints(0, 2)], [1], {}),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.ops import activations
+from onnx2fx.ops import activations, removed
 from onnx2fx.ops.convolution import conv
 from onnx2fx.ops.linear import gemm
 from onnx2fx.ops.microsoft import DOMAIN
@@ -24,6 +24,18 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "LeakyRelu": (lambda x, a: activations.leaky_relu(x, alpha=a), 1),
     "HardSigmoid": (lambda x, a, b: activations.hard_sigmoid(x, alpha=a, beta=b), 2),
     "Clip": (lambda x, a, b: activations.clip_by_attributes(x, min=a, max=b), 2),
+    "Softplus": (lambda x: call(F.softplus, x), 0),
+    "Softsign": (lambda x: call(F.softsign, x), 0),
+    "HardSwish": (lambda x: call(F.hardswish, x), 0),
+    "Elu": (lambda x, a: call(F.elu, x, alpha=a), 1),
+    "Celu": (lambda x, a: call(F.celu, x, alpha=a), 1),
+    "ThresholdedRelu": (lambda x, a: activations.thresholded_relu(x, alpha=a), 1),
+    "Selu": (lambda x, a, b: activations.selu(x, alpha=a, gamma=b), 2),
+    "ScaledTanh": (lambda x, a, b: removed.scaled_tanh(x, alpha=a, beta=b), 2),
+    "ParametricSoftplus": (
+        lambda x, a, b: removed.parametric_softplus(x, alpha=a, beta=b),
+        2,
+    ),
 }
 
 
@@ -98,10 +110,12 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     node: Node,
 ) -> Tensor:
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, node=node)
-    values = [v for v in (activation_alpha, activation_beta) if v is not None]
+    given = activation_alpha, activation_beta, activation_gamma
+    values = [value for value in given if value is not None]
     return _activated(y, activation, values)
 
 

@@ -1,0 +1,3 @@
+"""The numeric operators of `ai.onnx.ml`, which scikit-learn's models export to."""
+
+DOMAIN = "ai.onnx.ml"
