@@ -7,7 +7,8 @@ from onnx2fx.graph.builder import active
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call, call_layer
-from onnx2fx.rules.engine import Rules, used_once, wrap
+from onnx2fx.rules.edit import used_once, wrap
+from onnx2fx.rules.engine import Rules
 from onnx2fx.rules.pattern import Call
 
 RULES = Rules()
