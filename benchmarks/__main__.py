@@ -13,7 +13,7 @@ from benchmarks import converting, running, tables
 from benchmarks.engines import OURS
 from benchmarks.processes import EngineError, Process, Settings
 from benchmarks.workloads import WORKLOADS
-from model_checks.registry import UnavailableError
+from model_checks.errors import UnavailableError
 
 _RUNNING = {
     "eager": tables.eager,

@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.command == "list":
         for check in checks:
             tier = "quick" * check.quick
-            print(f"{check.name:26}{check.family:11}{tier:7}{check.origin.source}")
+            print(f"{check.name:26}{check.family:13}{tier:7}{check.origin.source}")
         return 0
     if arguments.command == "fitness":
         return fitness.main(trainer, arguments)

@@ -12,23 +12,25 @@ import torch
 
 from model_checks import cache
 from model_checks.environment import UNAVAILABLE
+from model_checks.errors import UnavailableError
 from model_checks.families import CHECKS
-from model_checks.registry import UnavailableError
-from model_checks.toolkit.runtime import arrays, distance, session
+from model_checks.toolkit.runtime import arrays, distance, oracle, outputs
 
 
 def build(name: str) -> None:
     """Builds in a hidden folder and renames it, so that a visible one is complete."""
     target = cache.folder("models", name)
     target.parent.mkdir(parents=True, exist_ok=True)
+    check = CHECKS[name]
+    given = {"base": cache.folder("models", check.base)} if check.base else {}
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         os.environ.update(YOLO_CONFIG_DIR=scratch, YOLOV5_CONFIG_DIR=scratch)
         folder = Path(scratch, name)
         folder.mkdir()
         with torch.no_grad():
-            feeds = list(map(arrays, CHECKS[name].recipe(folder / "model.onnx")))
-        require_signal(folder / "model.onnx", feeds[0])
+            feeds = list(map(arrays, check.recipe(folder / "model.onnx", **given)))
+        require_signal(folder, feeds[0])
         for index, feed in enumerate(feeds):
             np.savez(folder / f"inputs_{index}.npz", **feed)
         if target.is_symlink():
@@ -37,17 +39,24 @@ def build(name: str) -> None:
         folder.rename(target)
 
 
-def require_signal(path: Path, feed: dict[str, np.ndarray]) -> None:
+def require_signal(folder: Path, feed: dict[str, np.ndarray]) -> None:
     """Random weights can make an output constant, and a check on it worthless."""
-    runner = session(path)
+    runner = oracle(folder)
     name, first = next(iter(feed.items()))
-    mirrored = np.flip(first, 2 if first.ndim == 4 else -1).copy()
-    results = runner.run(None, feed), runner.run(None, {**feed, name: mirrored})
-    for output, plain, moved in zip(runner.get_outputs(), *results, strict=True):
+    ports = [port.name for port in runner.get_outputs()]
+    unmoved = dict(zip(ports, outputs(runner, feed), strict=True))
+    for port, plain in unmoved.items():
         if not plain.size or not np.isfinite(plain).all():
-            raise ValueError(f"output {output.name} is empty or not finite")
-        if distance(plain, moved) < 1e-3:
-            raise ValueError(f"output {output.name} hardly depends on input {name}")
+            raise ValueError(f"output {port} is empty or not finite")
+    # Each axis in turn, since a model may ignore the order along one.
+    for axis in reversed(range(first.ndim)):
+        mirrored = outputs(runner, {**feed, name: np.flip(first, axis).copy()})
+        for port, moved in zip(ports, mirrored, strict=True):
+            if port in unmoved and distance(unmoved[port], moved) >= 1e-3:
+                del unmoved[port]
+        if not unmoved:
+            return
+    raise ValueError(f"output {next(iter(unmoved))} hardly depends on input {name}")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,14 @@ def largest_error(got: Outputs, wanted: Outputs) -> float:
     return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max())
 
 
+def largest_difference(got: Outputs, wanted: Outputs) -> float:
+    """In any output, in that output's own units."""
+    if _kinds(got) != _kinds(wanted):
+        return math.inf
+    errors = [np.abs(a - b).max() for a, b in zip(got, wanted, strict=True)]
+    return float(np.nan_to_num(errors, nan=math.inf).max())
+
+
 def error_in_any_order(got: Outputs, wanted: Outputs) -> float:
     """Pairs each row with its nearest. The outputs are columns of the same rows."""
     if _kinds(got) != _kinds(wanted):

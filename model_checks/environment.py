@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 
 from model_checks import cache
-from model_checks.registry import Check, UnavailableError
+from model_checks.errors import UnavailableError
+from model_checks.registry import CHECKS, Check
 
 UNAVAILABLE = 3  # the exit status of a build whose downloads failed
-
-_REQUIREMENTS = Path(__file__).with_name("export-requirements.txt")
 
 
 def ensure_built(check: Check, rebuild: bool = False) -> Path:
@@ -19,6 +18,10 @@ def ensure_built(check: Check, rebuild: bool = False) -> Path:
     folder = cache.folder("models", check.name)
     if (folder / "model.onnx").exists() and not rebuild:
         return folder
+    if check.base:
+        ensure_built(CHECKS[check.base])
+    if check.origin.exporter:  # now, since what a recipe prints is hidden
+        python_of(check.origin.exporter)
     python = Path(sys.executable) if check.origin.light else export_python()
     packages = [package(python, pin) for pin in check.origin.packages.split()]
     search_path = os.pathsep.join(map(str, [cache.CHECKOUT, *packages]))
@@ -40,14 +43,20 @@ def ensure_built(check: Check, rebuild: bool = False) -> Path:
 def export_python() -> Path:
     if given := os.environ.get("ONNX2FX_EXPORT_PYTHON"):
         return Path(given)
-    folder = cache.folder("environment")
+    return python_of("export")
+
+
+def python_of(name: str) -> Path:
+    """The interpreter of the environment that `NAME-requirements.txt` describes."""
+    requirements = Path(__file__).with_name(f"{name}-requirements.txt")
+    folder = cache.folder("environment" if name == "export" else f"{name}-environment")
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    installed = folder / _REQUIREMENTS.name
-    if not installed.exists() or installed.read_text() != _REQUIREMENTS.read_text():
-        _announce(f"installing the export environment (several GB) in {folder}")
+    installed = folder / requirements.name
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        _announce(f"installing the {name} environment in {folder}")
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        _install(python, "the export environment", "-r", str(_REQUIREMENTS))
-        shutil.copyfile(_REQUIREMENTS, installed)
+        _install(python, f"the {name} environment", "-r", str(requirements))
+        shutil.copyfile(requirements, installed)
     return python
 
 

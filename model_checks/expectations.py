@@ -14,12 +14,13 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from model_checks.toolkit.fetch import hub_file
+
 
 @dataclass
 class Generated:
     source: Path  # the ONNX file
     path: Path  # the printed file
-    nodes: int
 
     @cached_property
     def code(self) -> str:
@@ -56,10 +57,6 @@ def at_most(lines: int) -> Expectation:
     return expectation
 
 
-def a_line_per_three_nodes(generated: Generated) -> str | None:
-    return at_most(generated.nodes // 3)(generated)
-
-
 def fused(generated: Generated) -> str | None:
     if "erf(" in generated.code:
         return "erf( is left in the code"
@@ -92,8 +89,6 @@ def same_parameters_as(repo: str) -> Expectation:
     """Each parameter has its name and value in the original checkpoint."""
 
     def expectation(generated: Generated) -> str | None:
-        from model_checks.toolkit.fetch import hub_file
-
         original = load_file(hub_file(repo, "model.safetensors"))
         found = dict(generated.module.named_parameters())
         strays = [

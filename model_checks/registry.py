@@ -1,4 +1,8 @@
-"""The list of checks. A recipe writes `model.onnx` at a path and returns its feeds."""
+"""The list of checks. A recipe writes `model.onnx` at a path and returns its feeds.
+
+Where onnxruntime can't run that file rightly, the recipe also writes `oracle.onnx`
+beside it: the same function in other operators.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,19 +15,16 @@ from model_checks.expectations import Expectation
 Recipe = Callable[..., list[dict[str, Any]]]
 
 
-class UnavailableError(Exception):
-    """A model, or a package that it needs, can't be fetched."""
-
-
 @dataclass(frozen=True)
 class Origin:
     """Where a model comes from, and what it takes to build it."""
 
     source: str
-    weights: str  # published, pretrained or random
+    weights: str  # published, pretrained, fitted or random
     size: str = "full"  # or reduced, or stand-in
     packages: str = ""  # pinned, and installed without their dependencies
     light: bool = False  # needs no more than the project's own environment
+    exporter: str = ""  # another environment that the recipe calls: tensorflow or jax
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Check:
     compare: Comparison
     expect: Sequence[Expectation]
     quick: bool
+    base: str  # the check whose model this one is made from, if any
 
 
 CHECKS: dict[str, Check] = {}
@@ -46,14 +48,18 @@ def check(
     *expect: Expectation,
     compare: Comparison = close,
     quick: bool = False,
+    base: str = "",
     **arguments: Any,
 ) -> Callable[[Recipe], Recipe]:
-    """Register a recipe. Other keywords go to it, so that it can serve many checks."""
+    """Register a recipe. Other keywords go to it, so that it can serve many checks.
+
+    With a `base`, that check is built first, and the recipe gets its folder as `base`.
+    """
 
     def register(recipe: Recipe) -> Recipe:
         family = recipe.__module__.rpartition(".")[2]
         bound = partial(recipe, **arguments)
-        CHECKS[name] = Check(name, family, origin, bound, compare, expect, quick)
+        CHECKS[name] = Check(name, family, origin, bound, compare, expect, quick, base)
         return recipe
 
     return register

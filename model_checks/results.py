@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 from model_checks import cache
-from model_checks.fitness import compile_cell
+from model_checks.fitness.results import compile_cell
 from model_checks.registry import Check
 
 _INTRODUCTION = """\
@@ -16,12 +16,16 @@ _INTRODUCTION = """\
 Each model is converted by the command line, straight from its exporter. The printed
 file is imported in a fresh process that can't import onnx2fx or onnx, and is compared
 with onnxruntime (optimisations off) on the CPU, at two input sizes where the model is
-dynamic. The `--flat` file and the `to_fx` graph must agree with it, and it must pass
-`black --check` and ruff's F rules. Any GPU that is present is compared too; see
-[devices](training.md#devices).
+dynamic. The `--flat` file and the `to_fx` graph must agree with it to 1e-4, whatever
+the model's own limit, and it must pass `black --check` and ruff's F rules. Any GPU that
+is present is compared too; see [devices](training.md#devices).
+
+For two models, onnxruntime runs a twin of the file with one operator spelled out. It
+refuses `keras_transformer`'s Erfc, and its Sigmoid is too coarse for `yunet_320`'s
+tiny probabilities.
 
 - **Weights** are *published* as an ONNX file, *pretrained* and exported by the check,
-  or *random* in the real architecture.
+  *fitted* by the check, or *random* in the real architecture.
 - **Size** is *reduced* where the model is narrower or shallower than the original, and
   *stand-in* where it only resembles the original.
 - **Nodes** counts the file's nodes, with Constant nodes and those in subgraphs.
@@ -48,14 +52,24 @@ python dev.py models docs
 ```
 
 A model that can't be fetched is reported as skipped, with the reason. Exporting needs
-a second environment of several GB, which is installed in the cache on first use.
+other environments, which are installed in the cache on first use: one of several GB for
+PyTorch, one for TensorFlow and scikit-learn, and one for JAX. `--quick` needs none.
 `--rebuild` runs a recipe again; the generated files stay in `generated/NAME/`.
 
 | variable | meaning | default |
 |---|---|---|
 | `ONNX2FX_CHECKS_CACHE` | models, packages, results | `~/.cache/onnx2fx/model_checks` |
-| `ONNX2FX_EXPORT_PYTHON` | an interpreter to export with | one made in the cache |
-| `ONNX2FX_MODEL_FILES` | the folder of `face_detector_640.onnx` | `../shared/models` |
+| `ONNX2FX_EXPORT_PYTHON` | an interpreter for PyTorch exports | one in the cache |
+| `ONNX2FX_MODEL_FILES` | the folder of the files below | `../shared/models` |
+
+The checks can't download these published files:
+
+| file | from |
+|---|---|
+| `face_detector_640.onnx` | `version-RFB-640.onnx` in Linzaer's Ultra-Light detector |
+| `yunet_320.onnx` | `yunet_n_320_320.onnx` in ShiqiYu/libfacedetection.train |
+| `gtcrn.onnx` | `gtcrn_simple.onnx` in Xiaobin-Rong/gtcrn |
+| `candy.onnx` | microsoft/Windows-Machine-Learning |
 
 ## Adding a model
 
@@ -72,6 +86,9 @@ def resnet18(path):
     feeds = [{"images": photos(1, 224, 224)}, {"images": photos(2, 160, 192)}]
     return export(path, net, feeds, ["logits"], positional, IMAGE)
 ```
+
+To start from another check's model, give that check's name as `base=`. A Keras, Flax or
+scikit-learn model is defined in `model_checks/exporters/`, which can't import torch.
 """
 
 

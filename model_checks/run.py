@@ -13,13 +13,14 @@ import torch
 
 import onnx2fx
 from model_checks import cache
-from model_checks.comparisons import Outputs
+from model_checks.comparisons import TOLERANCE, Outputs, largest_error
 from model_checks.environment import ensure_built
+from model_checks.errors import UnavailableError
 from model_checks.expectations import Generated, formatted, lint_free
 from model_checks.fitness.devices import full_precision, real_devices, tensors_in
-from model_checks.registry import Check, UnavailableError
+from model_checks.registry import Check
 from model_checks.results import Result
-from model_checks.toolkit.runtime import session
+from model_checks.toolkit.runtime import oracle, outputs, saved_feeds
 from onnx2fx.reader.protos import all_nodes
 from onnx2fx.reader.wire import load_without_weights
 
@@ -43,7 +44,7 @@ def _run(check: Check, folder: Path, result: Result) -> None:
     source, out_dir = folder / "model.onnx", cache.folder("generated", check.name)
     result.nodes = sum(1 for _ in all_nodes(load_without_weights(source)[0]))
     _python("-m", "onnx2fx", "convert", source, "-o", out_dir, "--force")
-    generated = Generated(source, out_dir / "model.py", result.nodes)
+    generated = Generated(source, out_dir / "model.py")
     result.lines = generated.lines
 
     feeds, wanted = _ask_onnxruntime(folder)
@@ -69,9 +70,10 @@ def _run(check: Check, folder: Path, result: Result) -> None:
         "--flat": lambda: onnx2fx.load(source, flat=True),
         "to_fx": lambda: onnx2fx.to_fx(source),
     }
+    # They run the file's own kernels, so what excuses onnxruntime doesn't excuse them.
     for form, make in others.items():
-        error = max(map(measure, _outputs(make(), feeds), printed))
-        if error > limit:
+        error = max(map(largest_error, _outputs(make(), feeds), printed))
+        if error > TOLERANCE:
             result.problems.append(f"{form} differs from the file by {error:.1e}")
 
     for expectation in (formatted, lint_free, *check.expect):
@@ -81,11 +83,10 @@ def _run(check: Check, folder: Path, result: Result) -> None:
 
 def _ask_onnxruntime(folder: Path) -> tuple[list[Feed], list[Outputs]]:
     """The feeds, in the order of the model's inputs, and the right outputs."""
-    runner = session(folder / "model.onnx")
+    runner = oracle(folder)
     names = [each.name for each in runner.get_inputs()]
-    files = map(np.load, sorted(folder.glob("inputs_*.npz")))
-    feeds = [{name: file[name] for name in names} for file in files]
-    return feeds, [runner.run(None, feed) for feed in feeds]
+    feeds = [{name: feed[name] for name in names} for feed in saved_feeds(folder)]
+    return feeds, [outputs(runner, feed) for feed in feeds]
 
 
 def _run_standalone(module: Path, feeds: list[Feed]) -> list[Outputs]:
@@ -94,8 +95,8 @@ def _run_standalone(module: Path, feeds: list[Feed]) -> list[Outputs]:
         for file, feed in zip(inputs, feeds, strict=True):
             np.savez(file, *feed.values())
         _python(_STANDALONE, module, scratch, *inputs)
-        outputs = [Path(scratch, f"outputs_{i}.npz") for i in range(len(feeds))]
-        return [list(np.load(file).values()) for file in outputs]
+        results = [Path(scratch, f"outputs_{i}.npz") for i in range(len(feeds))]
+        return [list(np.load(file).values()) for file in results]
 
 
 @torch.no_grad()

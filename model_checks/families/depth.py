@@ -6,7 +6,7 @@ from unittest import mock
 from torch import nn
 
 from model_checks.expectations import (
-    a_line_per_three_nodes,
+    at_most,
 )
 from model_checks.registry import Origin, check
 from model_checks.toolkit.export import IMAGE, export
@@ -43,7 +43,7 @@ def with_dinov2_small(cls, config_cls, **config):
     return net
 
 
-@check("depth_anything_v2_small", DEPTH_ANYTHING, a_line_per_three_nodes)
+@check("depth_anything_v2_small", DEPTH_ANYTHING, at_most(430))
 def depth_anything_v2_small(path):
     import transformers as tf
 

@@ -3,7 +3,6 @@
 import torch
 
 from model_checks.expectations import (
-    a_line_per_three_nodes,
     at_most,
     fused,
 )
@@ -31,8 +30,8 @@ HALF_WIDTH = {
 
 @check("sdxl_vae_encoder", VAE, fused, half="encoder")
 @check("sdxl_vae_encoder_nofold", VAE, fused, half="encoder", fold=False)
-@check("sdxl_vae_decoder", VAE, at_most(300), fused, half="decoder")
-@check("sdxl_vae_decoder_nofold", VAE, at_most(300), fused, half="decoder", fold=False)
+@check("sdxl_vae_decoder", VAE, at_most(230), fused, half="decoder")
+@check("sdxl_vae_decoder_nofold", VAE, at_most(230), fused, half="decoder", fold=False)
 def sdxl_vae(path, half, fold=True):
     from diffusers import AutoencoderKL
 
@@ -65,8 +64,8 @@ def sdxl_vae(path, half, fold=True):
     )
 
 
-@check("sdxl_unet_small", UNET, a_line_per_three_nodes)
-@check("sdxl_unet_half", UNET, a_line_per_three_nodes, **HALF_WIDTH)
+@check("sdxl_unet_small", UNET, at_most(500))
+@check("sdxl_unet_half", UNET, at_most(500), **HALF_WIDTH)
 def sdxl_unet(path, width=32, groups=8, heads=1, text=192, pooled=128, time=32):
     """SDXL's full topology, with 70 transformer blocks. Its real width is 320."""
     from diffusers import UNet2DConditionModel

@@ -3,12 +3,16 @@
 import logging
 import shutil
 
+import onnx
 import torch
 
+from model_checks.comparisons import Comparison, largest_error
 from model_checks.registry import Origin, check
+from model_checks.toolkit.edits import sigmoid_as_exp
 from model_checks.toolkit.export import BATCH, IMAGE, export, positional
 from model_checks.toolkit.fetch import local_file, package_dir
 from model_checks.toolkit.imports import skip_init
+from model_checks.toolkit.runtime import saved_feeds
 from model_checks.toolkit.samples import (
     photos,
     scenery,
@@ -19,6 +23,8 @@ FACEXLIB = "facexlib==0.3.0"
 ULTRA_LIGHT = Origin(
     "Linzaer's version-RFB-640, as in FaceONNX", "published", light=True
 )
+YUNET = Origin("YuNet, from libfacedetection.train", "published", light=True)
+HALVED_YUNET = Origin("YuNet, onnxruntime's float16 tool", "published", light=True)
 MEDIAPIPE = Origin(
     "MediaPipe BlazeFace, through tflite2onnx",
     "published",
@@ -28,12 +34,35 @@ FACENET = Origin(
     "FaceNet, facenet-pytorch", "random", packages="facenet-pytorch==2.6.0"
 )
 
+HALF = Comparison(largest_error, 0.03, "float16, and node by node", node_by_node=True)
+
 
 @check("face_detector_640", ULTRA_LIGHT, quick=True)
 def face_detector(path):
     """Opset 9, with no node names, and with its weights listed as inputs."""
     shutil.copyfile(local_file("face_detector_640.onnx"), path)
     return [{"input": scenery(1, 480, 640) * 2 - 1}]
+
+
+@check("yunet_320", YUNET, quick=True)
+def yunet(path):
+    """The second picture is nearly black, so its probabilities are all tiny."""
+    shutil.copyfile(local_file("yunet_320.onnx"), path)
+    sigmoid_as_exp(path, path.with_name("oracle.onnx"))
+    return [
+        {"input": 255 * torch.rand(1, 3, 320, 320)},
+        {"input": scenery(1, 320, 320)},
+    ]
+
+
+@check("yunet_fp16", HALVED_YUNET, compare=HALF, base="yunet_320")
+def yunet_fp16(path, base):
+    """Float16 behind float32 ports. It can't hold the dark picture's probabilities."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model = onnx.load(base / "model.onnx")
+    onnx.save(convert_float_to_float16(model, keep_io_types=True), path)
+    return saved_feeds(base)[:1]
 
 
 @check("mediapipe_face", MEDIAPIPE)

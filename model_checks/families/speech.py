@@ -1,4 +1,4 @@
-"""Speech: synthesis, detection and recognition."""
+"""Speech: synthesis, enhancement, detection and recognition."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from model_checks.comparisons import (
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import cut_at
 from model_checks.toolkit.export import BATCH, TEXT, export
-from model_checks.toolkit.fetch import hub_file, package_dir, pretrained
+from model_checks.toolkit.fetch import hub_file, local_file, package_dir, pretrained
 from model_checks.toolkit.samples import (
     vowel,
 )
@@ -22,6 +22,7 @@ from model_checks.toolkit.samples import (
 KOKORO = Origin("onnx-community/Kokoro-82M-v1.0-ONNX", "published", light=True)
 PIPER = Origin("rhasspy/piper-voices, ljspeech medium", "published", light=True)
 SILERO = Origin("silero-vad", "published", packages="silero-vad==6.3", light=True)
+GTCRN = Origin("GTCRN, simplified", "published", light=True)
 WHISPER = Origin("openai/whisper-tiny", "pretrained")
 
 PHONEMES = ["həlˈoʊ wˈɜːld.", "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps."]  # noqa: RUF001
@@ -102,6 +103,19 @@ def silero(path, file, rates):
         }
         for batch, rate in zip((1, 3), rates, strict=True)
     ]
+
+
+@check("gtcrn", GTCRN, quick=True)
+def gtcrn(path):
+    """One frame of a stream. ScatterND updates its caches."""
+    shutil.copyfile(local_file("gtcrn.onnx"), path)
+    shapes = {
+        "mix": (1, 257, 1, 2),
+        "conv_cache": (2, 1, 16, 16, 33),
+        "tra_cache": (2, 3, 1, 1, 16),
+        "inter_cache": (2, 1, 33, 16),
+    }
+    return [{name: torch.rand(shape) for name, shape in shapes.items()}]
 
 
 @check("whisper_tiny", WHISPER)

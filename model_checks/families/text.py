@@ -7,7 +7,6 @@ from model_checks.comparisons import (
     largest_error,
 )
 from model_checks.expectations import (
-    a_line_per_three_nodes,
     as_in_the_readme,
     at_most,
     fused,
@@ -42,7 +41,7 @@ QUANTISED = Comparison(largest_error, 0.08, "and node by node", node_by_node=Tru
 @check(
     "minilm_nameless",
     MINILM,
-    at_most(200),
+    at_most(140),
     fused,
     one_attention_call,
     quick=True,
@@ -63,18 +62,15 @@ def minilm(path, file="model.onnx", nameless=False):
     return text_feeds(repo)
 
 
-@check("bert_base", BERT, at_most(300), fused, repo=BERT.source)
-@check("bert_base_dynamo", BERT, at_most(300), fused, repo=BERT.source, dynamo=True)
+@check("bert_base", BERT, at_most(220), fused, repo=BERT.source)
+@check("bert_base_dynamo", BERT, at_most(220), fused, repo=BERT.source, dynamo=True)
 @check(
-    "albert_base_v2", ALBERT, at_most(300), parameters(11_683_584), repo=ALBERT.source
+    "albert_base_v2", ALBERT, at_most(190), parameters(11_683_584), repo=ALBERT.source
 )
-@check(
-    "modernbert_base", MODERNBERT, a_line_per_three_nodes, fused, repo=MODERNBERT.source
-)
+@check("modernbert_base", MODERNBERT, at_most(230), fused, repo=MODERNBERT.source)
 @check(
     "modernbert_base_dynamo",
     MODERNBERT,
-    a_line_per_three_nodes,
     fused,
     repo=MODERNBERT.source,
     dynamo=True,

@@ -5,8 +5,8 @@ import sys
 import textwrap
 import time
 
-from model_checks import fitness
 from model_checks.families import CHECKS
+from model_checks.fitness import extras, steps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="aot_eager", help="for torch.compile")
     parser.add_argument("--device", default="cpu", help="where the models run")
     parser.add_argument(
-        "--only", action="append", choices=fitness.STEPS, help="may be repeated"
+        "--only", action="append", choices=steps.STEPS, help="may be repeated"
     )
 
 
@@ -22,13 +22,13 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if unknown := [name for name in arguments.names if name not in CHECKS]:
         parser.error(f"no check is called {unknown[0]!r}")
     failed = False
-    everything = fitness.extras.BY_MODEL if arguments.only == ["extras"] else CHECKS
+    everything = extras.BY_MODEL if arguments.only == ["extras"] else CHECKS
     for name in arguments.names or sorted(everything):
         start = time.process_time()
-        result = fitness.run(
+        result = steps.run(
             CHECKS[name], arguments.backend, arguments.device, arguments.only
         )
-        if "compile" in (arguments.only or fitness.STEPS):
+        if "compile" in (arguments.only or steps.STEPS):
             result.save()
         facts = filter(None, [result.compiles, f"{time.process_time() - start:.0f} s"])
         print(f"{result.status:8}{name:26}{', '.join(facts)}")

@@ -1,6 +1,8 @@
 """Makes variants of an ONNX file that has no subgraphs."""
 
+import numpy as np
 import onnx
+from onnx.helper import make_node
 
 
 def strip_names(path):
@@ -43,3 +45,48 @@ def cut_at(path, *node_names):
         [v.name for v in values] for values in (graph.input, graph.output)
     )
     onnx.save(extractor.extract_model(inputs, outputs), path)
+
+
+def erfc_as_erf(source, path):
+    """tf2onnx writes Erfc, which is no ONNX operator, and onnxruntime refuses it."""
+
+    def spelled(x, y, one):
+        return [
+            make_node("Erf", [x], [f"{y}_erf"]),
+            make_node("Sub", [one, f"{y}_erf"], [y]),
+        ]
+
+    _respell(source, path, "Erfc", spelled)
+
+
+def sigmoid_as_exp(source, path):
+    """onnxruntime's Sigmoid is off by up to 1e-7, which is all of a tiny probability.
+
+    Its Exp has the same relative precision everywhere.
+    """
+
+    def spelled(x, y, one):
+        return [
+            make_node("Neg", [x], [f"{y}_negated"]),
+            make_node("Exp", [f"{y}_negated"], [f"{y}_odds"]),
+            make_node("Add", [f"{y}_odds", one], [f"{y}_inverse"]),
+            make_node("Reciprocal", [f"{y}_inverse"], [y]),
+        ]
+
+    _respell(source, path, "Sigmoid", spelled)
+
+
+def _respell(source, path, op, spelled):
+    """Put `spelled(input, output, one)` in the place of each float32 node of a type."""
+    model, one, nodes = onnx.load(source), "float32_one", []
+    for node in model.graph.node:
+        if node.op_type == op:
+            *steps, last = spelled(*node.input, *node.output, one)
+            last.name = node.name
+            nodes += [*steps, last]
+        else:
+            nodes.append(node)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1), one))
+    onnx.save(model, path)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from model_checks.cache import CHECKOUT
-from model_checks.registry import UnavailableError
+from model_checks.errors import UnavailableError
 
 
 def hub_file(repo, file):

@@ -17,8 +17,28 @@ def session(path):
     )
 
 
+def oracle(folder):
+    """The session that gives the right outputs for the model in this folder."""
+    twin = folder / "oracle.onnx"
+    return session(twin if twin.exists() else folder / "model.onnx")
+
+
+def outputs(runner, feed):
+    """As arrays. ZipMap's dictionaries become rows of scores, in the labels' order."""
+    return [
+        np.float32([[row[label] for label in sorted(row)] for row in output])
+        if isinstance(output, list)
+        else output
+        for output in runner.run(None, feed)
+    ]
+
+
+def saved_feeds(folder):
+    return [dict(np.load(file)) for file in sorted(folder.glob("inputs_*.npz"))]
+
+
 def arrays(feed):
-    return {name: value.contiguous().numpy() for name, value in feed.items()}
+    return {name: np.array(value, order="C") for name, value in feed.items()}
 
 
 def distance(a, b):

@@ -1,15 +1,28 @@
 """The checks can fail, and never pass a model that they didn't run."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from model_checks import cache, results
 from model_checks.__main__ import main
-from model_checks.comparisons import error_in_any_order, largest_error
+from model_checks.build import require_signal
+from model_checks.comparisons import (
+    Comparison,
+    error_in_any_order,
+    largest_error,
+    length_error,
+)
 from model_checks.expectations import at_most
 from model_checks.families import CHECKS
+from model_checks.families.keras import ONE_STEP
 from model_checks.registry import Origin, check
+from model_checks.toolkit.edits import erfc_as_erf, sigmoid_as_exp
+from model_checks.toolkit.runtime import oracle, outputs
 from tests.support import parse, randn
 
 
@@ -29,17 +42,82 @@ def test_a_model_that_is_absent_is_skipped(tmp_path, monkeypatch, capsys):
     assert "| skipped: not run |" in page
 
 
-def test_wrong_outputs_and_unmet_expectations_fail():
-    check("noise", Origin("a test", "random"), at_most(3))(lambda path: [])
+def test_a_model_made_from_an_absent_one_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNX2FX_MODEL_FILES", str(tmp_path))
+    assert main(["run", "yunet_fp16"]) == 0
+    assert results.latest("yunet_fp16").skipped.startswith("yunet_320.onnx is absent")
+
+
+def problems_of_noise(*expect, **options):
+    check("noise", Origin("a test", "random"), *expect, **options)(lambda path: [])
     folder = cache.folder("models", "noise")
     folder.mkdir(parents=True)
     model = parse("g (float[9] x) => (y) { y = RandomNormalLike(x) }")
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "inputs_0.npz", x=randn(9))
     assert main(["run", "noise"]) == 1
-    found = "\n".join(results.latest("noise").problems)
+    return "\n".join(results.latest("noise").problems)
+
+
+def test_wrong_outputs_and_unmet_expectations_fail():
+    found = problems_of_noise(at_most(3))
     for problem in ("error is over", "--flat differs", "to_fx differs", "limit of 3"):
         assert problem in found
+
+
+def test_a_loose_comparison_does_not_excuse_the_other_forms():
+    found = problems_of_noise(compare=Comparison(length_error))
+    assert "error is over" not in found
+    assert "--flat differs" in found and "to_fx differs" in found
+
+
+def test_the_quick_tier_needs_no_other_environment():
+    for each in CHECKS.values():
+        if each.quick:
+            assert each.origin.light and not each.origin.exporter and not each.base
+
+
+def test_an_output_must_depend_on_the_input(tmp_path):
+    def require(body):
+        model = parse(f"g (float[3, 4] x) => (y) {{ {body} }}", opset=17)
+        onnx.save(model, tmp_path / "model.onnx")
+        require_signal(tmp_path, {"x": randn(3, 4)})
+
+    require("y = ReduceMax<axes=[1]>(x)")
+    with pytest.raises(ValueError, match="y hardly depends on input x"):
+        require("y = Sub(x, x)")
+
+
+@pytest.mark.parametrize(
+    ("op", "respell", "exact", "x"),
+    [
+        ("Erfc", erfc_as_erf, torch.erfc, [-2, 0, 0.5]),
+        ("Sigmoid", sigmoid_as_exp, torch.sigmoid, [-30, -17, 3]),
+    ],
+)
+def test_the_oracle_runs_a_twin(tmp_path, op, respell, exact, x):
+    model = parse(f"g (float[3] x) => (y) {{ y = {op}(x) }}")
+    onnx.save(model, tmp_path / "model.onnx")
+    respell(tmp_path / "model.onnx", tmp_path / "oracle.onnx")
+    [got] = outputs(oracle(tmp_path), {"x": np.float32(x)})
+    np.testing.assert_allclose(got, exact(torch.tensor(x).double()), rtol=1e-5)
+
+
+@pytest.mark.parametrize("package", ["model_checks", "benchmarks"])
+@pytest.mark.parametrize(("given", "wanted"), [(None, "1"), ("0", "0")])
+def test_telemetry_is_off_unless_the_user_chose(package, given, wanted, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    if given:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given)
+    code = f"import {package}, os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=cache.CHECKOUT)
+    assert said.decode().strip() == wanted
+
+
+def test_one_step_allows_one_step():
+    steps = np.float32([[0, 3, 200]])
+    errors = [ONE_STEP.measure([(steps + n) / 255], [steps / 255]) for n in (1, 2)]
+    assert errors[0] < ONE_STEP.limit < errors[1]
 
 
 def test_comparisons():

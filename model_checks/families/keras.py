@@ -1,0 +1,70 @@
+"""Keras 3 through tf2onnx, and what other tools make of those files."""
+
+from model_checks.comparisons import Comparison, largest_difference
+from model_checks.registry import Origin, check
+from model_checks.toolkit.edits import erfc_as_erf
+from model_checks.toolkit.elsewhere import export_elsewhere
+from model_checks.toolkit.runtime import saved_feeds
+
+KERAS = Origin("Keras 3, tf2onnx", "random", light=True, exporter="tensorflow")
+QUANTISER = Origin("Keras 3, tf2onnx, onnxruntime's quantiser", "random", light=True)
+
+# The probabilities are quantised too, in steps of 1/255.
+ONE_STEP = Comparison(
+    largest_difference, 1.5 / 255, "one step, and node by node", node_by_node=True
+)
+
+
+@check("keras_mobilenetv2", KERAS, net="mobilenetv2")
+@check("keras_resnet50", KERAS, net="resnet50")
+@check("keras_unet", KERAS, net="unet")
+@check("keras_bilstm_text", KERAS, net="bilstm_text")
+@check("keras_masked_lstm", KERAS, net="masked_lstm")
+@check("keras_conv_gru", KERAS, net="conv_gru")
+def keras(path, net):
+    return export_elsewhere(path, KERAS, "keras_nets", net)
+
+
+@check("keras_transformer", KERAS)
+def keras_transformer(path):
+    feeds = keras(path, "transformer")
+    erfc_as_erf(path, path.with_name("oracle.onnx"))
+    return feeds
+
+
+@check("keras_transformer_erf", KERAS, base="keras_transformer")
+def keras_transformer_erf(path, base):
+    erfc_as_erf(base / "model.onnx", path)
+    return saved_feeds(base)
+
+
+@check(
+    "mobilenetv2_qdq", QUANTISER, compare=ONE_STEP, base="keras_mobilenetv2", form="QDQ"
+)
+@check(
+    "mobilenetv2_qop",
+    QUANTISER,
+    compare=ONE_STEP,
+    base="keras_mobilenetv2",
+    form="QOperator",
+)
+def quantised(path, base, form):
+    from onnxruntime import quantization
+
+    feeds = saved_feeds(base)
+
+    class Reader(quantization.CalibrationDataReader):
+        unread = iter(feeds)
+
+        def get_next(self):
+            return next(self.unread, None)
+
+    quantization.quantize_static(
+        base / "model.onnx",
+        path,
+        Reader(),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    return feeds

@@ -1,0 +1,187 @@
+"""Takes one model through the steps of the fitness check."""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+import onnx2fx
+from model_checks.environment import ensure_built
+from model_checks.errors import UnavailableError
+from model_checks.fitness import compiling, devices, extras
+from model_checks.fitness.compiling import error, gradient_error, gradients, outputs_of
+from model_checks.fitness.limits import (
+    GRAPH_BREAKS,
+    NO_GRADIENT,
+    OVERFLOWS_FLOAT16,
+    STATIC_IN_INDUCTOR,
+)
+from model_checks.fitness.results import Fitness
+from model_checks.registry import Check
+from model_checks.toolkit.runtime import saved_feeds
+from onnx2fx.reader.wire import load_without_weights
+
+_GRADIENT_LIMIT = 1e-3
+
+
+def run(check: Check, backend: str, device: str, only: list[str] | None) -> Fitness:
+    result = Fitness(check.name)
+    try:
+        subject = Subject(check, ensure_built(check), backend, device, result)
+    except UnavailableError as reason:
+        result.skipped = str(reason)
+        return result
+    except Exception as failure:  # one model's crash must not stop the others
+        result.problems.append(f"{type(failure).__name__}: {failure}")
+        return result
+    for name in only or STEPS:
+        try:
+            with warnings.catch_warnings(action="ignore"), devices.full_precision():
+                STEPS[name](subject)
+        except Exception as failure:
+            text = f"{type(failure).__name__}: {failure}"
+            result.problems.append(f"{name}: {text.strip()[:2000]}")
+    return result
+
+
+class Subject:
+    def __init__(
+        self, check: Check, folder: Path, backend: str, device: str, result: Fitness
+    ):
+        self.name, self.limit = check.name, check.compare.limit
+        self.backend, self.result = backend, result
+        self.source = folder / "model.onnx"
+        self.model = onnx2fx.load(self.source, device)
+        self.whole = check.name not in GRAPH_BREAKS
+        graph = load_without_weights(self.source)[0].graph
+        feeds = saved_feeds(folder)
+        self.ports = [port for port in graph.input if port.name in feeds[0]]
+        self.all_inputs = [
+            [torch.tensor(feed[port.name], device=device) for port in self.ports]
+            for feed in feeds
+        ]
+        self.inputs = self.all_inputs[0]
+
+    @cached_property
+    def wanted(self) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return outputs_of(self.model, self.inputs)
+
+    def require_close(self, got, wanted, what: str) -> None:
+        if (found := error(got, wanted)) > self.limit:
+            raise AssertionError(f"{what} differs by {found:.1e}")
+
+    def two_sizes(self) -> list[list[torch.Tensor]]:
+        """Inputs that agree on which sizes are 0 or 1, as torch specialises on them."""
+        if len(self.all_inputs) == 1 or not self.whole:
+            return self.all_inputs
+        first, second = self.all_inputs[:2]
+        pair = [self._rebatched(first, 2), self._rebatched(second, 3)]
+        a, b = ([min(size, 2) for x in inputs for size in x.shape] for inputs in pair)
+        return pair if a == b else [self._rebatched(second, 2), pair[1]]
+
+    def _rebatched(self, inputs: list[torch.Tensor], size: int) -> list[torch.Tensor]:
+        shapes = [port.type.tensor_type.shape.dim for port in self.ports]
+        names = [dims[0].dim_param if dims else "" for dims in shapes]
+        return [
+            x[torch.arange(size) % len(x)] if name and name == names[0] else x
+            for x, name in zip(inputs, names, strict=True)
+        ]
+
+
+def _train(subject: Subject) -> None:
+    found = gradients(subject.model, outputs_of(subject.model, subject.inputs))
+    missed = [name for name, gradient in found.items() if gradient is None]
+    if pattern := NO_GRADIENT.get(subject.name):
+        missed = [name for name in missed if not re.search(pattern, name)]
+    if missed:
+        raise AssertionError(f"no gradient reaches {len(missed)}: {missed[:5]}")
+    if bad := [n for n, g in found.items() if g is not None and not g.isfinite().all()]:
+        raise AssertionError(f"{len(bad)} gradients aren't finite: {bad[-5:]}")
+
+
+def _devices(subject: Subject) -> None:
+    model, inputs = subject.model, subject.inputs
+    found = devices.watch(model, inputs)
+    if not subject.whole:
+        found.host_reads.clear()
+    if any(x.dtype == torch.float64 for x in [*inputs, *model.state_dict().values()]):
+        found.float64.clear()
+    if found != devices.Findings():
+        raise AssertionError(found)
+    if subject.whole:
+        devices.run_on_fake_cuda(model, inputs)
+
+
+def _half(subject: Subject) -> None:
+    for dtype in (torch.bfloat16, torch.float16):
+        if dtype == torch.float16 and subject.name in OVERFLOWS_FLOAT16:
+            continue
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in subject.inputs]
+        with torch.no_grad():
+            got = outputs_of(copy.deepcopy(subject.model).to(dtype), inputs)
+        for y, wanted in zip(got, subject.wanted, strict=True):
+            if wanted.is_floating_point() and y.dtype != dtype:
+                raise AssertionError(f"an output is {y.dtype}, not {dtype}")
+            if y.isnan().any():
+                raise AssertionError(f"an output has NaN in {dtype}")
+
+
+def _compile(subject: Subject) -> None:
+    subject.result.compiles = "fails"
+    model, all_inputs = subject.model, subject.two_sizes()
+    if subject.backend == "inductor" and subject.name in STATIC_IN_INDUCTOR:
+        all_inputs = all_inputs[:1]
+    outputs, found = compiling.compiled_results(
+        model, all_inputs, subject.backend, subject.whole
+    )
+    for index, (inputs, got) in enumerate(zip(all_inputs, outputs, strict=True)):
+        with torch.set_grad_enabled(index == 0):
+            wanted = outputs_of(model, inputs)
+        subject.require_close(got, wanted, "the output")
+        if index == 0:
+            _require_gradients(subject, inputs, found, gradients(model, wanted))
+    whole = "one graph, dynamic" if len(all_inputs) > 1 else "one graph"
+    how = whole if subject.whole else f"graph breaks: {GRAPH_BREAKS[subject.name]}"
+    subject.result.compiles = f"{how} (`{subject.backend}`)"
+
+
+def _require_gradients(subject: Subject, inputs: list, got: dict, eager: dict) -> None:
+    """They must be eager's, or else be nearer to float64's than eager's are.
+
+    One ReLU at the edge of zero moves all the gradients before it.
+    """
+    distance = gradient_error(got, eager)
+    if distance > max(_GRADIENT_LIMIT, subject.limit):
+        model = copy.deepcopy(subject.model).double()
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        exact = gradients(model, outputs_of(model, wide))
+        if not gradient_error(got, exact) < gradient_error(eager, exact):
+            raise AssertionError(f"the gradients differ by {distance:.1e}")
+
+
+def _export(subject: Subject) -> None:
+    if subject.whole:
+        with torch.no_grad():
+            module = compiling.exported(subject.model, subject.inputs)
+            got = outputs_of(module, subject.inputs)
+        subject.require_close(got, subject.wanted, "the output")
+
+
+def _extras(subject: Subject) -> None:
+    for extra in extras.BY_MODEL.get(subject.name, ()):
+        extra(subject)
+
+
+STEPS: dict[str, Callable[[Subject], None]] = {
+    "train": _train,
+    "devices": _devices,
+    "half": _half,
+    "compile": _compile,
+    "export": _export,
+    "extras": _extras,
+}
