@@ -34,7 +34,8 @@ FACENET = Origin(
     "FaceNet, facenet-pytorch", "random", packages="facenet-pytorch==2.6.0"
 )
 
-HALF = Comparison(largest_error, 0.03, "float16, and node by node", node_by_node=True)
+# Under onnxruntime, the float16 file is itself 0.9% from the float32 one.
+HALF = Comparison(largest_error, 0.01, "float16")
 
 
 @check("face_detector_640", ULTRA_LIGHT, quick=True)
