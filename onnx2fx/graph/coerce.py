@@ -16,7 +16,7 @@ from onnx2fx.reader.stored import Stored
 
 MAX_HOST_ITEMS = 64
 _MAX_LISTED_ITEMS = 2**16
-_MAX_LITERAL_ITEMS = 4
+MAX_LITERAL_ITEMS = 4
 _WRITABLE = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
     *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8),
@@ -25,11 +25,7 @@ _WRITABLE = {
 
 def is_literal(data: Stored) -> bool:
     """Whether this is written into the code, and not into the weights file."""
-    return (
-        not (data.learned or data.is_buffer)
-        and data.numel <= _MAX_LITERAL_ITEMS
-        and data.dtype in _WRITABLE
-    )
+    return data.foldable and data.numel <= MAX_LITERAL_ITEMS and data.dtype in _WRITABLE
 
 
 def as_tensor(value: Value) -> Tensor:
@@ -53,7 +49,7 @@ def as_host(value: Value) -> Host | None:
         return as_host(value.stored) if value.stored else value.host
     if isinstance(value, Host):
         return value
-    if value.learned or value.numel > MAX_HOST_ITEMS or value.dtype.is_complex:
+    if not value.foldable or value.numel > MAX_HOST_ITEMS or value.dtype.is_complex:
         return None
     items = np.empty(value.numel, dtype=object)
     items[:] = numbers_in(value)

@@ -46,9 +46,7 @@ def _is_fixed(value: Value) -> bool:
     if isinstance(value, Host):
         return fixed(tuple(value.items.flat)) is not None
     return (
-        isinstance(value, Stored)
-        and not value.learned
-        and value.numel <= MAX_FOLDED_ITEMS
+        isinstance(value, Stored) and value.foldable and value.numel <= MAX_FOLDED_ITEMS
     )
 
 

@@ -1,120 +1,152 @@
-"""Decides which stored tensors are learned, and so become parameters."""
+"""Decides which stored tensors are learned, and so become parameters.
+
+A float tensor is learned unless its use or its values show it to be fixed, since
+freezing a weight by mistake is silent. A name only settles what those leave open, such
+as whether zeros are a constant or a bias that was never trained.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections import Counter
 
-from onnx2fx.lower import tables
-from onnx2fx.reader.model import Graph, Node
+from onnx2fx.lower import numbers, tables
+from onnx2fx.lower.uses import Uses
+from onnx2fx.reader.model import Graph
 from onnx2fx.reader.stored import Stored
 
-Use = tuple[Node, int]
-
-_WEIGHT_SLOTS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "Gemm"), (1, 2)),
-    **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3, 7)),
-    **dict.fromkeys(("MatMul", "FusedMatMul", "PRelu", "RMSNormalization"), (1,)),
-    **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), (1, 2)),
-    **dict.fromkeys(("LayerNormalization", "GroupNormalization"), (1, 2)),
-    "DeformConv": (1, 3),
-    **dict.fromkeys(("FusedGemm", "com.microsoft.Attention"), (1, 2)),
-    **dict.fromkeys(("SimplifiedLayerNormalization", "BiasGelu", "FastGelu"), (1,)),
-    "SkipLayerNormalization": (2, 3, 4),
-    "SkipSimplifiedLayerNormalization": (2, 3),
-    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
-    "MultiHeadAttention": (3,),
-    "GroupQueryAttention": (11,),
-}
-# Operands that configure an op, or hold statistics: no gradient belongs there.
-_SETTING_SLOTS: dict[str, Container[int]] = {
-    **dict.fromkeys(("Resize", "Upsample", "Clip", "Pad", "Dropout"), (1, 2, 3)),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (1, 2)),
-    **dict.fromkeys(("Range", "OneHot"), (0, 1, 2)),
-    **dict.fromkeys(("Equal", "Less", "Greater", "Shape"), (0, 1)),
-    **dict.fromkeys(("LessOrEqual", "GreaterOrEqual"), (0, 1)),
-    "BatchNormalization": (3, 4),
-    "CastLike": (1,),
-    "NonMaxSuppression": (3, 4),
-    "QLinearConv": (1, 4, 6),
-    "QLinearMatMul": (1, 4, 6),
-    "STFT": (2,),
-    **dict.fromkeys(("QLinearAdd", "QLinearMul"), (1, 4, 6)),
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), (1, 3)),
-    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), (1, 3)),
-    **dict.fromkeys(("MatMulNBits", "MatMulIntegerToFloat"), (2, 3)),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "GatherBlockQuantized"), (2,)),
-    "QLinearConcat": range(0, 2**31, 3),
-    "QLinearWhere": (2, 5, 7),
-    "QGemm": (1, 4, 7),
-    "DynamicQuantizeLSTM": (8, 10),
-    "RotaryEmbedding": (1, 2, 3),
-    "GroupQueryAttention": (7, 8),
-}
-_VIEWS = {"Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze"}
-
 _PARAMETER_NAME = re.compile(
-    r"(^|[._/])(weight|bias|gamma|beta|kernel|logit_scale|token|embedding)s?\d*$", re.I
+    r"(^|[._/])(weight|bias|gamma|beta|kernel|logit_scale|token|embedding)s?\d*$"
+    r"|\.[wb]_\d+$|/ReadVariableOp(_\d+)?:0$",
+    re.I,
 )
 _TABLE_NAME = re.compile(
-    r"(^|[._/:])(running_\w+|(inv_)?freqs?|anchors?|priors?|strides?|grids?|mask"
-    r"|mean|std|cos|sin|window|zero_point|const_fold_opt|Constant|val|pe)"
-    r"(_cache[d]?|_output|_grid|_cis|_*\d+)*$"
-    r"|(quantized|weight|\d)_scales?$"
+    r"(^|[._/:])((inv_)?freqs?|anchors?|priors?|strides?|grids?|mask|mean|std|cos|sin"
+    r"|window|zero_point|const_fold_opt|[Cc]onstant|val|pe)"
+    r"(_cache[d]?|_output|_grid|_cis|[._]*\d+)*$"
 )
-# Tables that are used as if they were a layer's weight.
+# Filters that are used as if they were a layer's weight.
 _KERNEL_NAME = re.compile(r"(^|[._/])(inv_freq|mel_(basis|filters?)|mel_scale\.fb)$")
+_STATISTIC_NAME = re.compile(r"(^|[._/])(running|moving)_(mean|var|variance)\b")
+_SCALE_NAME = re.compile(r"(quantized|weight|\d)_scales?$")
+# What PyTorch's exporters call a number in the model's source code.
+_LITERAL_NAME = re.compile(
+    r"/Constant(_\d+)?_output_0$|^(val_\d+|scalar_tensor_default(_\d+)?)$"
+)
 _MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*(\.\d+)?")
+_PLAIN_NAME = re.compile(r"(?!const|tensor|scalar)[a-z]\w*[a-z]\d*", re.I)
+_MIN_REPEATS = 3
+_MAX_COLOURS = 4
 
 
 def mark_learned(graph: Graph) -> None:
-    uses: defaultdict[str, list[Use]] = defaultdict(list)
-    for node in graph.all_nodes():
-        for slot, name in enumerate(node.inputs):
-            uses[name].append((node, slot))
-    for each in graph.walk():
-        for name, stored in each.constants.items():
-            if stored.dtype.is_floating_point and stored.dtype.itemsize > 1:
-                found = list(_final_uses(name, uses))
-                # A quantiser names each scale like its zero point.
-                sibling = f"{name.removesuffix('_scale')}_zero_point"
-                fixed = stored.narrow or (name.endswith("_scale") and sibling in uses)
-                stored.learned = not fixed and _is_learned(stored, found)
+    roles = _Roles(Uses(graph))
+    floats = [
+        (name, stored)
+        for each in graph.walk()
+        for name, stored in each.constants.items()
+        if stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+        if not stored.narrow
+    ]
+    for name, stored in floats:
+        if stored.numel == 1:
+            # Half precision leaves too few digits to judge by, so each use counts.
+            count = len(roles.uses.direct[name]) if stored.dtype.itemsize == 2 else 1
+            roles.repeats[stored.read().item()] += count
+    for name, stored in floats:
+        roles.mark(name, stored)
+    # Whatever its values, a bias is learned if its weight is.
+    for name, stored in floats:
+        size = stored.numel
+        is_vector = size in stored.shape and not stored.learned
+        if is_vector and roles.uses.is_bias(name, size) and not tables.is_mask(stored):
+            stored.learned, stored.is_buffer = True, False
 
 
-def _final_uses(name: str, uses: dict[str, list[Use]]) -> Iterator[Use]:
-    """The uses of a value, looking through changes of layout."""
-    pending, seen = [name], {name}
-    while pending:
-        for node, slot in uses[pending.pop()]:
-            if node.op not in _VIEWS or slot > 0:
-                yield node, slot
-            elif node.outputs and node.outputs[0] not in seen:
-                seen.add(node.outputs[0])
-                pending.append(node.outputs[0])
+class _Roles:
+    def __init__(self, uses: Uses) -> None:
+        self.uses = uses
+        self.repeats = Counter[float]()
+        self.quantised = any(s.dtype.itemsize == 1 for s in uses.constants.values())
+
+    def mark(self, name: str, stored: Stored) -> None:
+        uses, stored.learned, stored.is_buffer = self.uses, False, False
+        stored.loose = not uses.is_weight(name)
+        if not stored.loose:
+            stored.learned = not _is_filter(stored)
+        elif self._takes_no_gradient(name, stored) or tables.is_mask(stored):
+            return
+        elif tables.is_fixed_kernel(stored) or self._is_formula(name, stored):
+            stored.is_buffer = _is_checkpoint_key(stored)
+        elif len(stored.shape) == 2 and uses.is_looked_up(name):
+            is_table = _TABLE_NAME.search(stored.name.replace("Constant", ""))
+            stored.learned = not (is_table and tables.is_round(stored))
+        else:
+            stored.learned = not self._is_plain(stored) or self._is_fresh(name, stored)
+
+    def _takes_no_gradient(self, name: str, stored: Stored) -> bool:
+        """Whether it is a setting, a norm's statistic or a quantisation scale."""
+        uses = self.uses
+        if name not in uses.trainable or not stored.numel:
+            return True
+        if _STATISTIC_NAME.search(stored.name) or uses.scales_integers(name):
+            return True
+        if stored.numel > 1 and uses.is_under_root(name):
+            return True
+        # A quantiser names each scale like its zero point.
+        sibling = f"{name.removesuffix('_scale')}_zero_point"
+        if name.endswith("_scale") and sibling in uses.direct:
+            return True
+        return self.quantised and bool(_SCALE_NAME.search(stored.name))
+
+    def _is_formula(self, name: str, stored: Stored) -> bool:
+        """Whether it has values that a formula gives, and an initialiser seldom."""
+        if _PARAMETER_NAME.search(stored.name):
+            return False
+        if stored.numel > 1:
+            return tables.is_regular(stored)
+        if self.uses.is_under_root(name) or self.uses.meets_only_sizes(name):
+            return True
+        return numbers.is_famous(stored.read())
+
+    def _is_plain(self, stored: Stored) -> bool:
+        """Whether it has values that a person would type, and training not leave."""
+        if stored.numel > 1:
+            return tables.is_round(stored)
+        if not stored.shape and _LITERAL_NAME.search(stored.name):
+            return True
+        value = stored.read()
+        # Training doesn't end at one number several times.
+        return self.repeats[value.item()] >= _MIN_REPEATS or numbers.is_round(value)
+
+    def _is_fresh(self, name: str, stored: Stored) -> bool:
+        """Whether plain values are where a parameter starts."""
+        if _TABLE_NAME.search(stored.name):
+            return False
+        if _PARAMETER_NAME.search(stored.name) and stored.shape:
+            return True
+        if _is_attribute(stored) or stored.name == "logit_scale":
+            return True
+        if stored.numel == 1:
+            return False
+        if len(stored.shape) == 1 and tables.is_uniform(stored):
+            long = stored.numel > _MAX_COLOURS
+            return stored.initializer or (long and self.uses.scales_or_shifts(name))
+        return stored.initializer and not tables.is_coarse(stored)
 
 
-def _is_learned(stored: Stored, uses: list[Use]) -> bool:
-    if any(_is_weight_slot(stored, *use) for use in uses):
-        return not (_KERNEL_NAME.search(stored.name) or tables.is_fixed_kernel(stored))
-    if not stored.initializer:
+def _is_filter(stored: Stored) -> bool:
+    named = _KERNEL_NAME.search(stored.name) and bool((stored.read() >= 0).all())
+    return bool(named) or tables.is_fixed_kernel(stored)
+
+
+def _is_attribute(stored: Stored) -> bool:
+    return stored.initializer and bool(_MODULE_PATH.fullmatch(stored.name))
+
+
+def _is_checkpoint_key(stored: Stored) -> bool:
+    """Whether checkpoints may hold this fixed tensor under the file's name for it."""
+    if not stored.initializer or _TABLE_NAME.search(stored.name):
         return False
-    if all(slot in _SETTING_SLOTS.get(node.op, ()) for node, slot in uses):
-        return False
-    if _TABLE_NAME.search(stored.name):
-        return False
-    if _PARAMETER_NAME.search(stored.name) and stored.numel > 1:
-        return not tables.is_mask(stored)  # a causal mask is often called `bias`
-    is_attribute = bool(_MODULE_PATH.fullmatch(stored.name))
-    if stored.numel <= 1:
-        return is_attribute or stored.name == "logit_scale"
-    if is_attribute:
-        return not tables.is_fixed_kernel(stored)
-    return not tables.looks_computed(stored)
-
-
-def _is_weight_slot(stored: Stored, node: Node, slot: int) -> bool:
-    if node.op == "Gather" and slot == 0:
-        is_table = len(stored.shape) == 2 and not node.attributes.get("axis")
-        return is_table and not _TABLE_NAME.search(stored.name.replace("Constant", ""))
-    qualified = _WEIGHT_SLOTS.get(f"{node.domain}.{node.op}")
-    return slot in (qualified or _WEIGHT_SLOTS.get(node.op, ()))
+    if _is_attribute(stored):
+        return True
+    plain = stored.numel > 1 and bool(_PLAIN_NAME.fullmatch(stored.name))
+    return plain and not tables.is_coarse(stored)

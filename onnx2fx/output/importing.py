@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from onnx2fx.errors import UnsupportedError
+from onnx2fx.output.checkpoints import accept_older_keys
 from onnx2fx.reader.stored import Stored
 
 
@@ -58,6 +59,7 @@ def instantiate(code: str, tensors: Mapping[str, Stored]) -> nn.Module:
         model: nn.Module = import_source(code).Model()
     state = {name: stored.copy() for name, stored in tensors.items()}
     model.load_state_dict(state, assign=True)
+    accept_older_keys(model, tensors)
     return model.eval()
 
 

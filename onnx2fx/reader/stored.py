@@ -62,6 +62,7 @@ class Stored:
     initializer: bool = False
     learned: bool = False
     is_buffer: bool = False  # fixed, yet in the state dict however small it is
+    loose: bool = False  # a float that no operator's schema calls a weight
     copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
     transposes: Extent | None = None  # set where this is those bytes, transposed
 
@@ -72,6 +73,11 @@ class Stored:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def foldable(self) -> bool:
+        """Whether its values may be baked into the code, or into another tensor."""
+        return not (self.learned or self.is_buffer)
 
     @property
     def root(self) -> Stored:
@@ -117,4 +123,6 @@ class Stored:
             narrow=None if dtype else self.narrow,
             initializer=self.initializer,
             learned=self.learned,
+            is_buffer=self.is_buffer,
+            loose=self.loose,
         )

@@ -5,6 +5,7 @@ from onnx2fx.options import Options
 from onnx2fx.rules import (
     activations,
     attention,
+    biases,
     dropout,
     images,
     indexing,
@@ -35,7 +36,9 @@ _FUSE = Rules(
     dropout.RULES,
     _SIMPLIFY,
 )
-_FUSE_LATER = Rules(norms.LATER, attention.RULES, indexing.LATER, views.LATER, _FUSE)
+_FUSE_LATER = Rules(
+    biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, _FUSE
+)
 _FINISH = Rules(linear.LEFTOVERS, ranges.LATER)
 
 

@@ -61,7 +61,7 @@ def _may_fold(node: fx.Node) -> bool:
     if known.narrow or known.dtype is None:
         return False
     if data := stored(node):
-        return not data.learned and not _may_be_quantised(data)
+        return data.foldable and not _may_be_quantised(data)
     if notes(node).random or bodies(node):
         return False
     return bool(op_name(node))

@@ -1,0 +1,50 @@
+"""Lets a loaded module take the checkpoints that an older release's module wrote."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from onnx2fx.graph.coerce import MAX_LITERAL_ITEMS
+from onnx2fx.reader.stored import Stored
+from onnx2fx.structure.paths import original_path
+
+
+@dataclass(frozen=True)
+class OlderKeys:
+    """A hook of `load_state_dict`. Users' pickles name it: keep it and its fields."""
+
+    # For a key, the file's names for its tensor, which a layer has taken as its bias.
+    aliases: dict[str, list[str]]
+    # What older releases wrote into the code, so that no training has changed it.
+    literals: dict[str, torch.Tensor]
+
+    def __call__(
+        self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+    ) -> None:
+        for key, names in self.aliases.items():
+            found = [prefix + name for name in names if prefix + name in state]
+            if found and prefix + key not in state:
+                state[prefix + key] = state.pop(found[0]).flatten()
+        present = module.state_dict()
+        missing = {key for key in present if prefix + key not in state}
+        if missing <= self.literals.keys():  # or else it is only part of a checkpoint
+            for key in missing:
+                state[prefix + key] = self.literals[key].to(present[key], copy=True)
+
+
+def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
+    aliases, literals = {}, {}
+    for key, data in tensors.items():
+        if not data.loose:
+            continue
+        path = original_path(data) or ()
+        names = [".".join(path), "_".join(path)] if path else []  # the second is flat
+        if names and len(data.shape) == 1 and tensors.keys().isdisjoint(names):
+            aliases[key] = names
+        if data.numel <= MAX_LITERAL_ITEMS and not (data.initializer and len(path) > 1):
+            literals[key] = data.copy()
+    if aliases or literals:
+        module.register_load_state_dict_pre_hook(OlderKeys(aliases, literals))
