@@ -15,30 +15,15 @@ from torch import fx
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim, Shape
 from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.nodes import info
+from onnx2fx.graph.ops import Trait, names_with, op_named, op_of
 
 Inference = Callable[..., Info | None]
-_RULES: dict[str, Inference] = {}
-
-# Calls on which torch broadcasts all tensor operands against each other.
-ARITHMETIC = frozenset(
-    "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift div fmod "
-    "remainder maximum minimum clamp".split()
-)
-COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-# Calls that keep their first argument's dtype and shape.
-POINTWISE = frozenset(
-    "neg invert abs sign ceil floor round trunc reciprocal sqrt rsqrt exp expm1 log "
-    "log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh square "
-    "sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign "
-    "hardsigmoid hardswish hardtanh prelu nan_to_num masked_fill clone contiguous "
-    "softmax log_softmax flip roll tril triu layer_norm rms_norm group_norm "
-    "batch_norm instance_norm normalize dropout".split()
-)
+ARITHMETIC, COMPARISONS = names_with(Trait.ARITHMETIC), names_with(Trait.COMPARISON)
 
 
 def infer(node: fx.Node) -> Info:
-    rule = _RULES.get(op_name(node))
+    rule = op_of(node).infer
     return (rule and rule(*node.args, **node.kwargs)) or Info()
 
 
@@ -50,7 +35,8 @@ def dim_of(size: Any) -> Dim:
 
 def _rule(*names: str) -> Callable[[Inference], Inference]:
     def register(rule: Inference) -> Inference:
-        _RULES.update(dict.fromkeys(names, rule))
+        for name in names:
+            op_named(name).infer = rule
         return rule
 
     return register
@@ -88,12 +74,12 @@ def _literal(*values: Any) -> bool:
     return all(isinstance(value, int) for value in values)
 
 
-@_rule(*POINTWISE)
-def _pointwise(x: fx.Node, *_: Any, **__: Any) -> Info:
+@_rule(*names_with(Trait.KEEPS_TYPE))
+def _same(x: fx.Node, *_: Any, **__: Any) -> Info:
     return Info(info(x).dtype, info(x).shape)
 
 
-@_rule(*ARITHMETIC - {"truediv"})
+@_rule(*names_with(Trait.ARITHMETIC))
 def _arithmetic(*args: Any, **kwargs: Any) -> Info | None:
     values = [*args, *kwargs.values()]
     operands = _tensors(values)
@@ -107,7 +93,7 @@ def _truediv(a: Any, b: Any) -> Info | None:
     return _arithmetic(a, b, 1.0)
 
 
-@_rule(*COMPARISONS, "isnan", "isinf")
+@_rule(*names_with(Trait.COMPARISON), "isnan", "isinf")
 def _comparison(*args: Any) -> Info:
     return Info(torch.bool, _broadcast(_tensors(args)))
 

@@ -9,13 +9,11 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.builder import active
-from onnx2fx.graph.nodes import info, op_name, stored
+from onnx2fx.graph.nodes import info, stored
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.reader.stored import Stored
 
-_LAYOUT_CALLS = frozenset(
-    "getitem cat stack split chunk unsqueeze squeeze reshape flatten permute"
-    " transpose".split()
-)
+_LAYOUT = Trait.RESHAPE | Trait.PERMUTE | Trait.INDEX | Trait.SPLIT | Trait.JOIN
 _MAX_CALLS = 64
 
 
@@ -49,7 +47,7 @@ def _trace(node: fx.Node, budget: list[int]) -> Recipe | None:
     if data := stored(node):
         return Recipe(data, (data,), data.read)
     budget[0] -= 1
-    if op_name(node) not in _LAYOUT_CALLS or budget[0] < 0:
+    if not has(node, _LAYOUT) or budget[0] < 0:
         return None
     parts: dict[fx.Node, Recipe] = {}
     for operand in node.all_input_nodes:

@@ -9,6 +9,7 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import op_name, stored
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime import indexing
@@ -16,17 +17,12 @@ from onnx2fx.runtime import indexing
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _REDUCTIONS["mean"] = "mean"
 
-_MAKE_POSITIONS = frozenset("argmax argmin nonzero zeros ones".split())
-_KEEP_VALUES = frozenset(
-    "getitem reshape flatten unsqueeze squeeze permute expand repeat flip".split()
-)
-
 
 def _is_position(node: Any) -> bool:
     """Whether no element of `node` can be negative."""
     if not isinstance(node, fx.Node):
         return isinstance(node, int) and node >= 0
-    while op_name(node) in _KEEP_VALUES:
+    while has(node, Trait.SELECTS):
         if op_name(node.args[0]) == "selection.top_k":
             return bool(node.args[1] == 1)
         node = node.args[0]
@@ -37,7 +33,8 @@ def _is_position(node: Any) -> bool:
         return all(map(_is_position, node.args[1:]))
     if name in ("div", "mod"):
         return all(map(_is_position, node.args[name == "mod" :]))
-    return name in _MAKE_POSITIONS or (name == "arange" and len(node.args) == 1)
+    counts = name == "arange" and len(node.args) == 1
+    return counts or name in ("zeros", "ones") or has(node, Trait.POSITIONS)
 
 
 def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:

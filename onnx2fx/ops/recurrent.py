@@ -16,6 +16,7 @@ from onnx2fx.graph.coerce import as_host
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.layer import Layer
 from onnx2fx.graph.nodes import op_name, stored
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.recipes import Recipe, outermost, recipe_of
 from onnx2fx.graph.scalars import value_of
 from onnx2fx.graph.values import Tensor, call, call_layer
@@ -187,11 +188,13 @@ def _hidden_size(
 def _is_zero(node: fx.Node) -> bool:
     """Exporters spell out the zeros that a missing state stands for."""
     node = outermost(node)
+    while has(node, Trait.EXPAND | Trait.REPEAT | Trait.INDEX | Trait.RESHAPE):
+        if not isinstance(node.args[0], fx.Node):
+            return False
+        node = outermost(node.args[0])
     if data := stored(node):
         # An initializer may be a learned state that happens to be untrained.
         return not data.learned and not data.read().any()
-    if op_name(node) in ("expand", "repeat", "getitem", "reshape", "unsqueeze"):
-        return isinstance(node.args[0], fx.Node) and _is_zero(node.args[0])
     return op_name(node) in ("zeros", "new_zeros", "zeros_like")
 
 

@@ -10,6 +10,7 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Ints, as_host, fixed, items_of
 from onnx2fx.graph.nodes import op_name, stored
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.scalars import Scalar, minimum, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
@@ -128,7 +129,7 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _may_be_negative(indices: fx.Node) -> bool:
-    while op_name(indices) in ("getitem", "unsqueeze", "expand", "reshape"):
+    while has(indices, Trait.INDEX | Trait.RESHAPE | Trait.EXPAND):
         indices = indices.all_input_nodes[0]
     if data := stored(indices):
         return bool((data.read() < 0).any())

@@ -14,6 +14,7 @@ from torch import fx
 from onnx2fx.graph.dims import Dim, Shape
 from onnx2fx.graph.nodes import op_name, stored
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
@@ -283,7 +284,7 @@ def _as_matrices(mask: Tensor) -> Tensor:
 def present_operands(graph: fx.Graph) -> None:
     """Name the operands of each attention call, and compute them in their order."""
     for node in list(graph.nodes):
-        if op_name(node) != "scaled_dot_product_attention":
+        if not has(node, Trait.ATTENTION):
             continue
         operands: list[Any] = list(node.args[:3])
         for operand, name in zip(operands, "qkv", strict=True):

@@ -7,16 +7,12 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Shape
-from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import Editor, before, wrap
 from onnx2fx.rules.predicates import broadcasts_into
 from onnx2fx.runtime.broadcasting import broadcast_batches
-
-_ELEMENTWISE = frozenset(
-    [*ARITHMETIC, *COMPARISONS, "where", "masked_fill", "copysign", "atan2", "lerp"]
-)
 
 
 def spell_out_broadcasts(graph: fx.Graph) -> None:
@@ -24,11 +20,10 @@ def spell_out_broadcasts(graph: fx.Graph) -> None:
     with editor.activate():
         for node in list(graph.nodes):
             editor.note(node)
-            name = op_name(node)
             with before(node):
-                if name == "scaled_dot_product_attention":
+                if has(node, Trait.ATTENTION):
                     _expand_mask(node)
-                elif name in _ELEMENTWISE or name == "matmul":
+                elif has(node, Trait.BROADCASTS) or op_name(node) == "matmul":
                     _expand_operands(node)
 
 

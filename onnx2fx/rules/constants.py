@@ -10,6 +10,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.nodes import all_graphs, bodies, info, op_name, read_stored, stored
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.edit import substitute
@@ -17,9 +18,8 @@ from onnx2fx.rules.views import axis_order, is_reshape
 
 _MAX_ITEMS = 2**18
 # These cost little to run and say more than the buffer that they would fill.
-_SOURCES = frozenset(["zeros", "ones", "full", "arange", "eye"])
-_GROWING = frozenset(["expand", "expand_as", "repeat"])
-_LIGHT = frozenset([*_SOURCES, *_GROWING, "to", "triu", "tril"])
+_GROWING = Trait.EXPAND | Trait.REPEAT
+_LIGHT = _GROWING | Trait.FILL | Trait.PATTERN | Trait.CAST | Trait.TRIANGLE
 
 
 def fold_constants(root: fx.Graph) -> None:
@@ -41,7 +41,7 @@ def _fold(graph: fx.Graph, size: int) -> int:
     known: dict[fx.Node, Any] = {}
     # From the end, so that only the values that the rest needs are stored.
     for node in reversed([node for node, saves in worth.items() if saves]):
-        if node._erased or op_name(node) in _GROWING:
+        if node._erased or has(node, _GROWING):
             continue
         try:
             with torch.no_grad():
@@ -80,5 +80,5 @@ def _may_be_quantised(data: Stored) -> bool:
 
 
 def _does_work(node: fx.Node) -> bool:
-    name = op_name(node)
-    return bool(name) and not (name in _LIGHT or is_reshape(node) or axis_order(node))
+    light = has(node, _LIGHT) or is_reshape(node) or axis_order(node)
+    return bool(op_name(node)) and not light

@@ -8,8 +8,9 @@ from torch import fx
 
 from onnx2fx.graph.builder import Builder, active
 from onnx2fx.graph.dims import Sym
-from onnx2fx.graph.nodes import info, op_name, replace
+from onnx2fx.graph.nodes import info, replace
 from onnx2fx.graph.notes import Notes, notes
+from onnx2fx.graph.ops import op_named, op_of
 from onnx2fx.graph.scalars import HostList, Scalar
 from onnx2fx.graph.values import Tensor
 from onnx2fx.rules.pattern import arguments
@@ -73,7 +74,8 @@ def wrap(value: Any) -> Any:
 
 def inputs_of(value: Any, *names: str) -> tuple[Any, ...] | None:
     """The arguments of `value`, if it is the result of one of these calls."""
-    if not isinstance(value, Tensor) or op_name(value.node) not in names:
+    ops = [op_named(name) for name in names]
+    if not isinstance(value, Tensor) or op_of(value.node) not in ops:
         return None
     found = None if notes(value.node).random else arguments(value.node)
     return found and tuple(wrap(found))

@@ -21,6 +21,7 @@ from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import op_named
 from onnx2fx.graph.values import Tensor
 from onnx2fx.rules.edit import Editor, before, erase_unused, substitute, wrap
 from onnx2fx.rules.pattern import (
@@ -75,6 +76,7 @@ class Rules:
         It fires only if nothing else uses the intermediate values, unless `shared`.
         New nodes belong to the module of the matched call `anchor`, or of the root.
         """
+        anchor = anchor and op_named(anchor).name
         tree = pattern(*map(Variable, inspect.signature(pattern).parameters))
 
         def register(replacement: Replacement) -> Replacement:

@@ -13,6 +13,7 @@ from torch import fx
 from onnx2fx.graph.dims import Shape
 from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.nodes import op_name
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.scalars import Scalar
 from onnx2fx.graph.values import Tensor
 from onnx2fx.rules.edit import inputs_of, wrap
@@ -27,16 +28,9 @@ CLOSED = -1e9
 _ANYTHING = (-math.inf, math.inf)
 _MAX_DEPTH = 24
 _MAX_READ_ITEMS = 2**24
-_REARRANGING = frozenset(
-    """reshape flatten squeeze unsqueeze getitem permute transpose expand expand_as
-    repeat gather flip roll clone contiguous to""".split()
-)
-# The range of weights and activations is of no account beside that of a mask.
-_MODERATE = frozenset(
-    """linear matmul einsum embedding conv1d conv2d layer_norm rms_norm sigmoid tanh
-    softmax sin cos""".split()
-)
-_ELEMENTWISE = frozenset(["eq", "ne", "invert", "to", "masked_fill", "where", "mul"])
+_KEEPS_RANGE = Trait.SELECTS | Trait.GATHER | Trait.COPY | Trait.CAST
+# The steps from flags to a mask, which a corner of the flags can take as well.
+_REPLAYED = frozenset(["eq", "ne", "invert", "to", "masked_fill", "where", "mul"])
 _SAMPLE = 4
 
 
@@ -60,7 +54,7 @@ def _range_of_tensor(x: Tensor, known: dict[fx.Node, Range], depth: int) -> Rang
     name, args, data = op_name(x.node), wrap(x.node.args), x.stored
     if not is_float(x):
         return 0, 1
-    if name in _MODERATE or (data and data.learned):
+    if has(x.node, Trait.MODERATE) or (data and data.learned):
         return -1, 1
     if data and 0 < data.numel <= _MAX_READ_ITEMS:
         values = data.read().double()
@@ -71,7 +65,7 @@ def _range_of_tensor(x: Tensor, known: dict[fx.Node, Range], depth: int) -> Rang
         return min(lows), max(highs)
 
     match name, args:
-        case _, [source, *_] if name in _REARRANGING:
+        case _, [source, *_] if has(x.node, _KEEPS_RANGE):
             return hull(source)
         case "triu" | "tril", [source, *_]:
             return hull(source, 0)
@@ -140,7 +134,7 @@ def _sample(x: Tensor, sizes: Shape, depth: int) -> torch.Tensor | None:
         whole = all(item == slice(None) for item in key[:-2])
         if whole and stops == list(sizes):
             return _sample(args[0], args[0].shape[-2:], depth + 1)
-    if name in _ELEMENTWISE:
+    if name in _REPLAYED:
         return _replay(x, sizes, depth)
     if is_reshape(x.node) or name == "expand":
         same = args[0].shape and args[0].shape[-2:] == x.shape[-2:]
@@ -149,9 +143,9 @@ def _sample(x: Tensor, sizes: Shape, depth: int) -> torch.Tensor | None:
         return None
     if data := x.stored:
         return None if data.learned or data.numel > _MAX_READ_ITEMS else data.read()
-    if name in ("zeros", "ones", "full") and (number := fill_of(x)) is not None:
+    if has(x.node, Trait.FILL) and (number := fill_of(x)) is not None:
         return torch.full((_SAMPLE, _SAMPLE), number, dtype=x.info.dtype)
-    if name in ("triu", "tril") and args[1:] in ((), (1,)):
+    if has(x.node, Trait.TRIANGLE) and args[1:] in ((), (1,)):
         return _replay(x, sizes, depth)
     axes = [counting_axis(arg) for arg in inputs_of(x, "le", "lt", "ge", "gt") or ()]
     if axes in ([-1, -2], [-2, -1]):

@@ -12,31 +12,7 @@ from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name, stored
 from onnx2fx.graph.notes import notes
-
-_COMMUTATIVE = frozenset(["add", "mul", "and_", "or_", "eq", "maximum", "minimum"])
-# `x.reshape(2, 3)` and `x.reshape((2, 3))` both read as the second.
-_VARIADIC = frozenset(["reshape", "permute", "expand", "squeeze", "repeat"])
-# The parameters after the first, of calls that may be given them by name.
-_REDUCTION = {"dim": None, "keepdim": False}
-_PARAMETERS: dict[str, dict[str, Any]] = {
-    "mean": _REDUCTION,
-    "sum": _REDUCTION,
-    "amax": _REDUCTION,
-    "norm": {"p": 2, **_REDUCTION},
-    "linalg_vector_norm": {"ord": 2, **_REDUCTION},
-    "softmax": {"dim": None},
-    "cat": {"dim": 0},
-    "stack": {"dim": 0},
-    "split": {"split_size": None, "dim": 0},
-    "chunk": {"chunks": None, "dim": 0},
-    "flatten": {"start_dim": 0, "end_dim": -1},
-    "clamp": {"min": None, "max": None},
-    "pad": {"pad": None, "mode": "constant", "value": None},
-    "linear": {"weight": None, "bias": None},
-    "layer_norm": {"normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5},
-    "rms_norm": {"normalized_shape": None, "weight": None, "eps": None},
-    "group_norm": {"num_groups": None, "weight": None, "bias": None, "eps": 1e-5},
-}
+from onnx2fx.graph.ops import Trait, has, op_named, op_of
 
 Bindings = dict["Pattern", Any]
 
@@ -87,12 +63,19 @@ class Call(Pattern):
     name: str
     args: tuple[Any, ...]  # all of them, as `arguments` gives them
 
+    def __post_init__(self) -> None:
+        op_named(self.name)
+
 
 @dataclass(eq=False)
 class AnyCall(Pattern):
     """One of these calls, whatever its arguments."""
 
     names: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for name in self.names:
+            op_named(name)
 
 
 @dataclass(eq=False)
@@ -142,12 +125,12 @@ def _is_call(pattern: Any) -> bool:
 
 def arguments(node: fx.Node) -> tuple[Any, ...] | None:
     """A call's arguments by position, with defaults; None if a keyword is unknown."""
-    name, args = op_name(node), node.args
-    if name in _VARIADIC and not node.kwargs:
+    args = node.args
+    if has(node, Trait.VARIADIC) and not node.kwargs:
         whole = len(args) == 2 and not _is_one_size(args[1])
         sizes = args[1] if whole else args[1:]
         return args[0], tuple(sizes) if isinstance(sizes, list) else sizes
-    rest = list(_PARAMETERS.get(name, {}).items())[len(args) - 1 :]
+    rest = list(op_of(node).parameters.items())[len(args) - 1 :]
     if not node.kwargs.keys() <= dict(rest).keys():
         return None
     return *args, *(node.kwargs.get(key, default) for key, default in rest)
@@ -203,7 +186,7 @@ def _call_matches(pattern: Call, node: Any, bound: Bindings) -> Iterator[Binding
         return
     if (args := arguments(node)) is not None:
         bound = {**bound, pattern: node}
-        for order in (args, args[::-1]) if pattern.name in _COMMUTATIVE else (args,):
+        for order in (args, args[::-1]) if has(node, Trait.COMMUTATIVE) else (args,):
             yield from _all_match(pattern.args, order, bound, info(node).dtype)
 
 

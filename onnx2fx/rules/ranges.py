@@ -10,9 +10,9 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import DEVICE, info, op_name
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, names_with
 from onnx2fx.graph.scalars import Scalar, value_of
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import before, inputs_of, wrap
@@ -202,7 +202,9 @@ def _equate(
             notes(node).type = replace(known, value=new)
 
 
-@LATER.add(lambda: AnyCall(("add", "sub", "abs", "and_", "or_", *COMPARISONS)))
+@LATER.add(
+    lambda: AnyCall(("add", "sub", "abs", "and_", "or_", *names_with(Trait.COMPARISON)))
+)
 def leading_axes_last(root: Tensor) -> Tensor | None:
     """Positions and masks need no leading axes of size 1, which broadcasting adds."""
     args = wrap(root.node.args)

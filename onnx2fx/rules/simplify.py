@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from onnx2fx.graph import dims
-from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import op_name
+from onnx2fx.graph.ops import Trait, names_with
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import inputs_of, wrap
 from onnx2fx.rules.engine import Rules
@@ -81,11 +81,10 @@ def merge_clamps(x: Tensor, low: float, high: float) -> Tensor:
     return x.clamp(low, high)
 
 
-@RULES.add(
-    lambda: AnyCall(
-        ("add", "sub", "mul", "truediv", "and_", "or_", "where", *COMPARISONS)
-    )
-)
+_OPERATORS = ("add", "sub", "mul", "truediv", "and_", "or_", "where")
+
+
+@RULES.add(lambda: AnyCall((*_OPERATORS, *names_with(Trait.COMPARISON))))
 def needless_expand(root: Tensor) -> Tensor | None:
     """The call would broadcast its operand just as far."""
     args = list(wrap(root.node.args))

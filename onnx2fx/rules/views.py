@@ -7,6 +7,7 @@ from torch import fx
 
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import same_module, used_once, wrap
 from onnx2fx.rules.engine import Rules
@@ -15,7 +16,6 @@ from onnx2fx.rules.pattern import Pattern, arguments, either
 RULES = Rules()
 # For after the fusions that begin or end with a reshape of their own.
 LATER = Rules()
-_RESHAPES = frozenset(["reshape", "flatten", "squeeze", "unsqueeze"])
 
 
 def is_reshape(node: fx.Node) -> bool:
@@ -26,17 +26,13 @@ def is_reshape(node: fx.Node) -> bool:
         return info(source).is_tensor and all(
             k in (None, ..., slice(None)) for k in key
         )
-    return op_name(node) in _RESHAPES
+    return has(node, Trait.RESHAPE)
 
 
 def axis_order(node: fx.Node) -> tuple[int, ...] | None:
     """The permutation that a `permute` or `transpose` applies."""
     name, rank = op_name(node), info(node).rank
-    if (
-        name not in ("permute", "transpose")
-        or not rank
-        or not (args := arguments(node))
-    ):
+    if not has(node, Trait.PERMUTE) or not rank or not (args := arguments(node)):
         return None
     axes = args[1] if name == "permute" else args[1:]
     if not isinstance(axes, tuple) or not all(isinstance(axis, int) for axis in axes):

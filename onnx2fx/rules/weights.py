@@ -12,15 +12,11 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import all_nodes, info, layer, op_name, read_stored, stored
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.edit import substitute
 from onnx2fx.rules.views import axis_order, is_reshape
-
-_LAYERS = frozenset(
-    """linear embedding prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d batch_norm instance_norm layer_norm rms_norm group_norm""".split()
-)
 
 View = tuple[str, Any]  # a method of `torch.Tensor`, and its argument
 
@@ -77,7 +73,7 @@ def _chains(start: fx.Node) -> list[list[fx.Node]]:
         for user in node.users:
             if _view(user):
                 pending.append((user, [*chain, user]))
-            elif op_name(user) in _LAYERS and user.args[0] is not node:
+            elif has(user, Trait.LAYER) and user.args[0] is not node:
                 chains.append(chain)
             else:
                 chains.append([n for n in chain[:1] if op_name(n) == "to"])
