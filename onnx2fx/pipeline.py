@@ -12,10 +12,10 @@ from onnx2fx.dequantize import dequantize
 from onnx2fx.graph.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
+from onnx2fx.passes import passes
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
-from onnx2fx.rules import passes
 from onnx2fx.rules.runner import run
 from onnx2fx.structure import design
 

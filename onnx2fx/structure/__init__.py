@@ -1,14 +1,14 @@
 """Stage 4: one flat graph becomes the classes that a person would have written."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 
-import torch
 from torch import fx
 
 from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import all_nodes, bodies, info, placeholders, results
+from onnx2fx.graph.nodes import all_nodes, bodies, results
 from onnx2fx.graph.program import Program
+from onnx2fx.passes.numerics.model_dtype import model_dtype
 from onnx2fx.structure import arguments, hints, loops, naming, paths, signature
 from onnx2fx.structure.calls import call_tree
 from onnx2fx.structure.classes import make_classes
@@ -30,6 +30,7 @@ def design(program: Program, flat: bool) -> Layout:
     scopes = find_scopes(graph)
     settle_ties(graph, scopes)
     known = make_layers(graph, scopes)
+    float_dtype = model_dtype(graph)
     for node, port in zip(results(graph), program.model.graph.outputs, strict=True):
         hints.suggest(node, port.name)
     flow = Flow(graph)
@@ -59,7 +60,7 @@ def design(program: Program, flat: bool) -> Layout:
     for kind in kinds[:-1]:
         arguments.name_arguments(kind, owners.paths)
     classes = [kind.definition for kind in kinds]
-    return Layout(program, classes, owners.members, _float_dtype(graph, owners))
+    return Layout(program, classes, owners.members, float_dtype)
 
 
 def _with_bodies(
@@ -131,17 +132,3 @@ def _outline(
         if not unequal:
             return block, owners
         banned |= unequal
-
-
-def _float_dtype(graph: fx.Graph, owners: Owners) -> torch.dtype | None:
-    """That of most of the weights or, with none, of the first float input."""
-    sizes = Counter[torch.dtype | None]()
-    for member in owners.members.values():
-        own = member.tensors.values() if isinstance(member, Layer) else [member]
-        for data in own:
-            sizes[data.dtype] += data.numel * (data.learned or member is not data)
-    ranked = [dtype for dtype, size in sizes.most_common() if size]
-    ranked += [info(node).dtype for node in placeholders(graph)]
-    return next(
-        (d for d in ranked if d and d.is_floating_point and d.itemsize > 1), None
-    )

@@ -10,8 +10,8 @@ import onnx2fx
 
 PACKAGE = Path(onnx2fx.__file__).parent
 ORDER = """errors options plugins runtime reader graph ops lower dequantize rules
-    structure codegen batching pipeline output conversion inspection verification api
-    backend cli __main__""".split()
+    passes structure codegen batching pipeline output conversion inspection verification
+    api backend cli __main__""".split()
 FILES = sorted(p for p in PACKAGE.rglob("*.py") if p != PACKAGE / "__init__.py")
 
 
