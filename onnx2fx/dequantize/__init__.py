@@ -7,7 +7,7 @@ value that was quantised (`values`). The quantised nodes are left without users.
 
 from dataclasses import replace
 
-from onnx2fx.dequantize.editor import Editor
+from onnx2fx.dequantize.draft import Draft
 from onnx2fx.dequantize.operators import REWRITES
 from onnx2fx.reader.model import Graph, Model, Node
 
@@ -17,7 +17,7 @@ _QUANTISED |= {"MatMulInteger", "ConvInteger"}
 
 def dequantize(model: Model) -> tuple[Model, list[str]]:
     """The float model, and a warning if some of it had to stay quantised."""
-    graph = _rewrite(Editor(model.graph))
+    graph = _rewrite(Draft(model.graph))
     left = [n for n in graph.all_nodes() if _is_quantised(n) and not _is_edge(n, graph)]
     warnings = [
         f"{len(left)} of the nodes can't be dequantised, such as {node}; "
@@ -31,18 +31,18 @@ def has_quantised_nodes(model: Model) -> bool:
     return any(map(_is_quantised, model.graph.all_nodes()))
 
 
-def _rewrite(editor: Editor) -> Graph:
-    for original in editor.graph.nodes:
+def _rewrite(draft: Draft) -> Graph:
+    for original in draft.graph.nodes:
         attributes = {
-            name: _rewrite(Editor(value, editor)) if isinstance(value, Graph) else value
+            name: _rewrite(Draft(value, draft)) if isinstance(value, Graph) else value
             for name, value in original.attributes.items()
         }
-        inputs = [editor.resolve(name) for name in original.inputs]
+        inputs = [draft.resolve(name) for name in original.inputs]
         node = replace(original, inputs=inputs, attributes=attributes)
         rewrite = REWRITES.get(node.op) if _is_standard(node) else None
-        if not (rewrite and any(node.outputs) and rewrite(editor, node)):
-            editor.keep(node)
-    return editor.finish()
+        if not (rewrite and any(node.outputs) and rewrite(draft, node)):
+            draft.keep(node)
+    return draft.finish()
 
 
 def _is_standard(node: Node) -> bool:

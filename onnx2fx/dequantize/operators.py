@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from onnx import TensorProto as T
 
-from onnx2fx.dequantize.editor import Editor
+from onnx2fx.dequantize.draft import Draft
 from onnx2fx.dequantize.values import Coding, derived, is_per_tensor, real
 from onnx2fx.ops.packing import block_format, codebook
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.runtime.packing import gather_quantized, unpack_weight
 
-Rewrite = Callable[[Editor, Node], bool]
+Rewrite = Callable[[Draft, Node], bool]
 REWRITES: dict[str, Rewrite] = {}
 
 
@@ -27,17 +27,17 @@ def _rewrites(*ops: str) -> Callable[[Rewrite], Rewrite]:
 
 
 @_rewrites("DequantizeLinear")
-def _dequantize(editor: Editor, node: Node) -> bool:
+def _dequantize(draft: Draft, node: Node) -> bool:
     dtype = node.attributes.get("output_dtype", 0)
     coding = replace(Coding.of(node), output_dtype=dtype)
-    editor.aliases[node.outputs[0]] = real(editor, node, node.inputs[0], coding)
+    draft.aliases[node.outputs[0]] = real(draft, node, node.inputs[0], coding)
     return True
 
 
 @_rewrites("QLinearAdd", "QLinearMul", "QLinearMatMul")
 @_rewrites("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearWhere")
 @_rewrites("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearConcat")
-def _between_scales(editor: Editor, node: Node) -> bool:
+def _between_scales(draft: Draft, node: Node) -> bool:
     """Each operand comes with its scale and zero point, and so does the result."""
     op, inputs = node.op.removeprefix("QLinear"), list(node.inputs)
     attributes, first = dict(node.attributes), inputs[: op == "Where"]
@@ -45,14 +45,14 @@ def _between_scales(editor: Editor, node: Node) -> bool:
     if len(inputs) % 3 != 2 or not inputs[-1] or attributes.pop("channels_last", 0):
         return False
     scales = [*inputs[1:-2:3], inputs[-2]]
-    if not all(_is_vector(editor, s) for s in scales[:-1]):
+    if not all(_is_vector(draft, s) for s in scales[:-1]):
         return False
-    if not is_per_tensor(editor, scales[-1]):
+    if not is_per_tensor(draft, scales[-1]):
         return False
     # Only MatMul has several scales: one per row on the left, per column on the right.
     operands = [
         real(
-            editor,
+            draft,
             node,
             inputs[i],
             Coding(inputs[i + 1], inputs[i + 2], -1 if i else -2),
@@ -62,15 +62,15 @@ def _between_scales(editor: Editor, node: Node) -> bool:
     opset = attributes.pop("opset", None)
     if op == "Softmax":
         attributes.setdefault("axis", -1)
-    y = editor.add(node, op, first + operands, **attributes)
+    y = draft.add(node, op, first + operands, **attributes)
     if opset:
-        editor.nodes[-1].opset = opset
-    editor.add(node, "QuantizeLinear", [y, *inputs[-2:]], node.outputs)
+        draft.nodes[-1].opset = opset
+    draft.add(node, "QuantizeLinear", [y, *inputs[-2:]], node.outputs)
     return True
 
 
 @_rewrites("QLinearConv", "QGemm")
-def _with_integer_bias(editor: Editor, node: Node) -> bool:
+def _with_integer_bias(draft: Draft, node: Node) -> bool:
     x, x_scale, x_zero, w, w_scale, w_zero, *rest = _padded(node, 9)
     attributes = node.attributes
     if node.op == "QGemm":
@@ -79,114 +79,112 @@ def _with_integer_bias(editor: Editor, node: Node) -> bool:
     else:
         op, axis = "Conv", 0
         y_scale, y_zero, bias = rest
-    if not is_per_tensor(editor, x_scale) or not _is_vector(editor, w_scale):
+    if not is_per_tensor(draft, x_scale) or not _is_vector(draft, w_scale):
         return False
-    biases = [_bias(editor, bias, x_scale, w_scale, attributes.get("alpha", 1))]
+    biases = [_bias(draft, bias, x_scale, w_scale, attributes.get("alpha", 1))]
     if bias and not biases[0]:
         return False
     operands = [
-        real(editor, node, x, Coding(x_scale, x_zero)),
-        real(editor, node, w, Coding(w_scale, w_zero, axis)),
+        real(draft, node, x, Coding(x_scale, x_zero)),
+        real(draft, node, w, Coding(w_scale, w_zero, axis)),
         *filter(None, biases),
     ]
-    y = editor.add(node, op, operands, [] if y_scale else node.outputs, **attributes)
+    y = draft.add(node, op, operands, [] if y_scale else node.outputs, **attributes)
     if y_scale:
-        editor.add(node, "QuantizeLinear", [y, y_scale, y_zero], node.outputs)
+        draft.add(node, "QuantizeLinear", [y, y_scale, y_zero], node.outputs)
     return True
 
 
 @_rewrites("DynamicQuantizeMatMul")
-def _dynamic_matmul(editor: Editor, node: Node) -> bool:
+def _dynamic_matmul(draft: Draft, node: Node) -> bool:
     x, w, scale, zero, bias = _padded(node, 5)
-    if not _is_vector(editor, scale):
+    if not _is_vector(draft, scale):
         return False
-    return _linear(
-        editor, node, x, real(editor, node, w, Coding(scale, zero, -1)), bias
-    )
+    return _linear(draft, node, x, real(draft, node, w, Coding(scale, zero, -1)), bias)
 
 
 @_rewrites("MatMulIntegerToFloat")
-def _matmul_to_float(editor: Editor, node: Node) -> bool:
+def _matmul_to_float(draft: Draft, node: Node) -> bool:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = _padded(node, 7)
-    if not is_per_tensor(editor, a_scale) or not _is_vector(editor, b_scale):
+    if not is_per_tensor(draft, a_scale) or not _is_vector(draft, b_scale):
         return False
-    left = real(editor, node, a, Coding(a_scale, a_zero))
-    right = real(editor, node, b, Coding(b_scale, b_zero, -1))
-    return _linear(editor, node, left, right, bias)
+    left = real(draft, node, a, Coding(a_scale, a_zero))
+    right = real(draft, node, b, Coding(b_scale, b_zero, -1))
+    return _linear(draft, node, left, right, bias)
 
 
 @_rewrites("Mul")
-def _scaled_product(editor: Editor, node: Node) -> bool:
+def _scaled_product(draft: Draft, node: Node) -> bool:
     """`Cast(MatMulInteger(a, b)) * (a_scale * b_scale)`, or the same for a Conv."""
     for value, factor in (_padded(node, 2), _padded(node, 2)[::-1]):
-        cast, scales = editor.producer(value, "Cast"), editor.producer(factor, "Mul")
+        cast, scales = draft.producer(value, "Cast"), draft.producer(factor, "Mul")
         if cast and scales and cast.attributes.get("to") in (T.FLOAT, T.FLOAT16):
-            return _integer_product(editor, node, cast.inputs[0], scales)
+            return _integer_product(draft, node, cast.inputs[0], scales)
     return False
 
 
-def _integer_product(editor: Editor, node: Node, sums: str, scales: Node) -> bool:
+def _integer_product(draft: Draft, node: Node, sums: str, scales: Node) -> bool:
     biases = []
-    if add := editor.producer(sums, "Add"):
-        sums, conv = add.inputs[0], editor.producer(add.inputs[0], "ConvInteger")
-        bias = conv and _float_bias(editor, add.inputs[1], conv, scales)
+    if add := draft.producer(sums, "Add"):
+        sums, conv = add.inputs[0], draft.producer(add.inputs[0], "ConvInteger")
+        bias = conv and _float_bias(draft, add.inputs[1], conv, scales)
         if not bias:
             return False
         biases.append(bias)
-    product = editor.producer(sums, "MatMulInteger", "ConvInteger")
+    product = draft.producer(sums, "MatMulInteger", "ConvInteger")
     if product is None:
         return False
     a, b, a_zero, b_zero = _padded(product, 4)
     a_scale, b_scale = scales.inputs
-    source = editor.producer(a, "DynamicQuantizeLinear", "QuantizeLinear")
+    source = draft.producer(a, "DynamicQuantizeLinear", "QuantizeLinear")
     if source and b_scale in (*source.inputs[1:], *source.outputs):
         a_scale, b_scale = b_scale, a_scale
     op = product.op.removesuffix("Integer")
     fits = _is_vector if op == "MatMul" else is_per_tensor
-    if not is_per_tensor(editor, a_scale) or not fits(editor, b_scale):
+    if not is_per_tensor(draft, a_scale) or not fits(draft, b_scale):
         return False
-    if (zeros := editor.constant(b_zero)) and len(zeros.shape) > 1:
+    if (zeros := draft.constant(b_zero)) and len(zeros.shape) > 1:
         return False
     operands = [
-        real(editor, product, a, Coding(a_scale, a_zero)),
-        real(editor, product, b, Coding(b_scale, b_zero, -1 if op == "MatMul" else 0)),
+        real(draft, product, a, Coding(a_scale, a_zero)),
+        real(draft, product, b, Coding(b_scale, b_zero, -1 if op == "MatMul" else 0)),
     ]
-    editor.add(product, op, operands + biases, node.outputs, **product.attributes)
+    draft.add(product, op, operands + biases, node.outputs, **product.attributes)
     return True
 
 
 @_rewrites("Add")
-def _detached_bias(editor: Editor, node: Node) -> bool:
+def _detached_bias(draft: Draft, node: Node) -> bool:
     """ConvInteger has no bias, so quantisers add it to the result."""
     value, term = _padded(node, 2)
-    conv = editor.producer(value, "Conv")
-    if conv is None or conv.inputs[2:] or not editor.is_new(conv.inputs[1]):
+    conv = draft.producer(value, "Conv")
+    if conv is None or conv.inputs[2:] or not draft.is_new(conv.inputs[1]):
         return False
-    weight, name = editor.constant(conv.inputs[1]), _per_channel(editor, term, conv)
-    bias = editor.constant(name)
+    weight, name = draft.constant(conv.inputs[1]), _per_channel(draft, term, conv)
+    bias = draft.constant(name)
     if not weight or not bias or bias.shape != weight.shape[:1]:
         return False
-    editor.add(conv, "Conv", [*conv.inputs, name], node.outputs, **conv.attributes)
+    draft.add(conv, "Conv", [*conv.inputs, name], node.outputs, **conv.attributes)
     return True
 
 
-def _float_bias(editor: Editor, name: str, conv: Node, scales: Node) -> str | None:
+def _float_bias(draft: Draft, name: str, conv: Node, scales: Node) -> str | None:
     """The `bias` of `Cast(Floor(bias / scales))`, laid along the channels."""
-    cast = editor.producer(_per_channel(editor, name, conv), "Cast")
-    floor = cast and editor.producer(cast.inputs[0], "Floor", "Round")
-    quotient = floor and editor.producer(floor.inputs[0], "Div")
+    cast = draft.producer(_per_channel(draft, name, conv), "Cast")
+    floor = cast and draft.producer(cast.inputs[0], "Floor", "Round")
+    quotient = floor and draft.producer(floor.inputs[0], "Div")
     if not quotient or quotient.inputs[1:] != scales.outputs:
         return None
-    bias = editor.constant(quotient.inputs[0])
+    bias = draft.constant(quotient.inputs[0])
     return quotient.inputs[0] if bias and len(bias.shape) == 1 else None
 
 
-def _per_channel(editor: Editor, name: str, conv: Node) -> str:
+def _per_channel(draft: Draft, name: str, conv: Node) -> str:
     """The `x` of a `Reshape(x, [1, -1, 1, ...])` that fits `conv`, or nothing."""
-    reshape = editor.producer(name, "Reshape")
-    shape = reshape and editor.constant(reshape.inputs[-1])
+    reshape = draft.producer(name, "Reshape")
+    shape = reshape and draft.constant(reshape.inputs[-1])
     sizes = shape.read().tolist() if shape else []
-    weight = editor.constant(conv.inputs[1])
+    weight = draft.constant(conv.inputs[1])
     fits = (
         weight and len(sizes) == len(weight.shape) and {*sizes[:1], *sizes[2:]} == {1}
     )
@@ -194,31 +192,31 @@ def _per_channel(editor: Editor, name: str, conv: Node) -> str:
 
 
 @_rewrites("MatMulNBits")
-def _matmul_n_bits(editor: Editor, node: Node) -> bool:
+def _matmul_n_bits(draft: Draft, node: Node) -> bool:
     x, *names, bias = _padded(node, 6)
-    get, scales = node.attributes.get, editor.constant(names[1])
+    get, scales = node.attributes.get, draft.constant(names[1])
     shape, bits, size = (get("N", 0), get("K", 0)), get("bits", 4), get("block_size", 0)
     if not scales or not all(shape) or bits not in (2, 4, 8) or get("weight_prepacked"):
         return False
     unpack = partial(unpack_weight, shape=shape, bits=bits, block_size=size)
     variant = shape, bits, size
     weight = derived(
-        editor,
+        draft,
         names,
         lambda *parts: unpack(*parts).T,
         shape[::-1],
         scales.dtype,
         variant,
     )
-    return weight is not None and _linear(editor, node, x, weight, bias)
+    return weight is not None and _linear(draft, node, x, weight, bias)
 
 
 @_rewrites("GatherBlockQuantized")
-def _gather(editor: Editor, node: Node) -> bool:
+def _gather(draft: Draft, node: Node) -> bool:
     table, indices, *rest = _padded(node, 4)
     codes, scales, get = (
-        editor.constant(table),
-        editor.constant(rest[0]),
+        draft.constant(table),
+        draft.constant(rest[0]),
         node.attributes.get,
     )
     if not codes or not scales or not codes.shape:
@@ -241,14 +239,14 @@ def _gather(editor: Editor, node: Node) -> bool:
         )
 
     variant = bits, block_axis, size
-    weight = derived(editor, [table, *rest], recipe, shape, scales.dtype, variant)
+    weight = derived(draft, [table, *rest], recipe, shape, scales.dtype, variant)
     if weight:
-        editor.add(node, "Gather", [weight, indices], node.outputs, axis=axis)
+        draft.add(node, "Gather", [weight, indices], node.outputs, axis=axis)
     return weight is not None
 
 
 @_rewrites("DequantizePacked")
-def _packed(editor: Editor, node: Node) -> bool:
+def _packed(draft: Draft, node: Node) -> bool:
     name, shape = node.attributes.get("format", ""), node.attributes.get("shape", ())
     layout = block_format(name, shape)
     dtype = torch_dtype(node.attributes.get("output_dtype", T.FLOAT))
@@ -260,14 +258,14 @@ def _packed(editor: Editor, node: Node) -> bool:
         )
 
     if weight := derived(
-        editor, node.inputs, recipe, shape, dtype, (name, shape, dtype)
+        draft, node.inputs, recipe, shape, dtype, (name, shape, dtype)
     ):
-        editor.aliases[node.outputs[0]] = weight
+        draft.aliases[node.outputs[0]] = weight
     return weight is not None
 
 
 @_rewrites("DynamicQuantizeLSTM")
-def _lstm(editor: Editor, node: Node) -> bool:
+def _lstm(draft: Draft, node: Node) -> bool:
     inputs = _padded(node, 12)
 
     def recipe(codes: torch.Tensor, *parts: torch.Tensor) -> torch.Tensor:
@@ -277,30 +275,28 @@ def _lstm(editor: Editor, node: Node) -> bool:
     for slot, first in ((1, 8), (2, 10)):
         names, codes = (
             [inputs[slot], *inputs[first : first + 2]],
-            editor.constant(inputs[slot]),
+            draft.constant(inputs[slot]),
         )
         if not codes or len(codes.shape) != 3:
             return False
         shape = codes.shape[0], codes.shape[2], codes.shape[1]
-        inputs[slot] = (
-            derived(editor, names, recipe, shape, torch.float32, "LSTM") or ""
-        )
+        inputs[slot] = derived(draft, names, recipe, shape, torch.float32, "LSTM") or ""
     if not (inputs[1] and inputs[2]):
         return False
-    editor.add(node, "LSTM", inputs[:8], node.outputs, **node.attributes)
+    draft.add(node, "LSTM", inputs[:8], node.outputs, **node.attributes)
     return True
 
 
-def _linear(editor: Editor, node: Node, x: str, weight: str, bias: str) -> bool:
-    y = editor.add(node, "MatMul", [x, weight], [] if bias else node.outputs)
+def _linear(draft: Draft, node: Node, x: str, weight: str, bias: str) -> bool:
+    y = draft.add(node, "MatMul", [x, weight], [] if bias else node.outputs)
     if bias:
-        editor.add(node, "Add", [y, bias], node.outputs)
+        draft.add(node, "Add", [y, bias], node.outputs)
     return True
 
 
-def _bias(editor: Editor, name: str, a: str, b: str, alpha: float) -> str | None:
+def _bias(draft: Draft, name: str, a: str, b: str, alpha: float) -> str | None:
     """An int32 bias, whose step is the product of the scales `a` and `b`."""
-    codes, scales = editor.constant(name), editor.constant(b)
+    codes, scales = draft.constant(name), draft.constant(b)
     if codes is None or scales is None:
         return None
     shape = torch.broadcast_shapes(codes.shape, scales.shape)
@@ -308,13 +304,13 @@ def _bias(editor: Editor, name: str, a: str, b: str, alpha: float) -> str | None
     def recipe(steps: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return steps * (alpha * x.reshape(()) * y)
 
-    return derived(editor, [name, a, b], recipe, shape, torch.float32, ("bias", alpha))
+    return derived(draft, [name, a, b], recipe, shape, torch.float32, ("bias", alpha))
 
 
-def _is_vector(editor: Editor, scale: str) -> bool:
+def _is_vector(draft: Draft, scale: str) -> bool:
     """Whether DequantizeLinear can express this scale."""
-    data = editor.constant(scale)
-    return is_per_tensor(editor, scale) or bool(data and len(data.shape) == 1)
+    data = draft.constant(scale)
+    return is_per_tensor(draft, scale) or bool(data and len(data.shape) == 1)
 
 
 def _padded(node: Node, count: int) -> list[str]:

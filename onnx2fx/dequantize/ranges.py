@@ -9,7 +9,7 @@ import math
 import torch
 from onnx import TensorProto as T
 
-from onnx2fx.dequantize.editor import Editor
+from onnx2fx.dequantize.draft import Draft
 from onnx2fx.reader.dtypes import ONNX_TYPES, bit_width, torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
@@ -35,43 +35,41 @@ _RANGE_KEEPING = (
 )
 
 
-def integer_type(editor: Editor, quantiser: Node) -> tuple[torch.dtype, int] | None:
+def integer_type(draft: Draft, quantiser: Node) -> tuple[torch.dtype, int] | None:
     """The dtype and the bits of what a QuantizeLinear makes, if they are integers."""
     to = quantiser.attributes.get("output_dtype") or T.UINT8
     if any(quantiser.inputs[2:]):
-        if (zero := editor.constant(quantiser.inputs[2])) is None:
+        if (zero := draft.constant(quantiser.inputs[2])) is None:
             return None
         to = zero.narrow or ONNX_TYPES[zero.dtype]
     dtype = torch_dtype(to)
     return None if dtype.is_floating_point else (dtype, bit_width(to))
 
 
-def clipped(editor: Editor, quantiser: Node) -> str:
+def clipped(draft: Draft, quantiser: Node) -> str:
     """The input of a QuantizeLinear, with any activation that its range implies."""
     value, scale, zero, *_ = *quantiser.inputs, "", ""
-    found, scales = integer_type(editor, quantiser), editor.constant(scale)
+    found, scales = integer_type(draft, quantiser), draft.constant(scale)
     if found is None:
         return value
     dtype, bits = found
     lowest = -(2 ** (bits - 1)) if dtype.is_signed else 0
     highest = lowest + 2**bits - 1
-    stored = editor.constant(zero)
+    stored = draft.constant(zero)
     zeros = stored.read().long() if stored else torch.zeros((), device="cpu")
-    least, most = _interval(editor, value)
+    least, most = _interval(draft, value)
     if scales and scales.numel == 1:
         step = float(scales.read().float())
         low, high = (step * (code - int(zeros)) for code in (lowest, highest))
         # A symmetric range has a half that a ReLU's results never reach.
         clip = _clip(low, high, step) or (least >= 0 > low and _usual_clip(0, high))
         if clip and (least < clip[0] - step or most > clip[1] + step):
-            bounds = [_bound(editor, quantiser, bound) for bound in clip]
-            return editor.add(quantiser, "Clip", [value, *bounds])
+            bounds = [_bound(draft, quantiser, bound) for bound in clip]
+            return draft.add(quantiser, "Clip", [value, *bounds])
     if (zeros == lowest).all() and least < 0:
-        return editor.add(quantiser, "Relu", [value])
+        return draft.add(quantiser, "Relu", [value])
     if (zeros == highest).all() and most > 0:
-        return editor.add(
-            quantiser, "Clip", [value, "", _bound(editor, quantiser, 0.0)]
-        )
+        return draft.add(quantiser, "Clip", [value, "", _bound(draft, quantiser, 0.0)])
     return value
 
 
@@ -100,16 +98,16 @@ def _nearest_half(number: float) -> float:
     return round(number * 2) / 2 if math.isfinite(number) else 0.0
 
 
-def _interval(editor: Editor, name: str, depth: int = 4) -> Interval:
+def _interval(draft: Draft, name: str, depth: int = 4) -> Interval:
     """Bounds that the value provably keeps."""
-    name = _origin(editor, name)
-    if node := editor.producer(name, *_RESULTS):
+    name = _origin(draft, name)
+    if node := draft.producer(name, *_RESULTS):
         return _RESULTS[node.op]
-    if node := editor.producer(name, "Clip"):
-        return _limit(editor, node, "min"), _limit(editor, node, "max")
-    if not depth or not (node := editor.producer(name, "Add", "Mul", "Concat")):
+    if node := draft.producer(name, "Clip"):
+        return _limit(draft, node, "min"), _limit(draft, node, "max")
+    if not depth or not (node := draft.producer(name, "Add", "Mul", "Concat")):
         return _ANYTHING
-    parts = [_interval(editor, each, depth - 1) for each in node.inputs]
+    parts = [_interval(draft, each, depth - 1) for each in node.inputs]
     lows, highs = zip(*parts, strict=True)
     if node.op == "Concat":
         return min(lows), max(highs)
@@ -118,20 +116,20 @@ def _interval(editor: Editor, name: str, depth: int = 4) -> Interval:
     return (0, math.prod(highs)) if min(lows) >= 0 else _ANYTHING
 
 
-def _limit(editor: Editor, clip: Node, end: str) -> float:
+def _limit(draft: Draft, clip: Node, end: str) -> float:
     """A Clip's "min" or "max": an attribute before opset 11, and then an input."""
     side = int(end == "max")
     name = [*clip.inputs, "", ""][1 + side]
-    data = editor.constant(_origin(editor, name))
+    data = draft.constant(_origin(draft, name))
     return float(data.read() if data else clip.attributes.get(end, _ANYTHING[side]))
 
 
-def _origin(editor: Editor, name: str) -> str:
-    while node := editor.producer(name, *_RANGE_KEEPING):
+def _origin(draft: Draft, name: str) -> str:
+    while node := draft.producer(name, *_RANGE_KEEPING):
         name = node.inputs[0]
     return name
 
 
-def _bound(editor: Editor, quantiser: Node, number: float) -> str:
+def _bound(draft: Draft, quantiser: Node, number: float) -> str:
     data = Stored.of(torch.tensor(number, device="cpu"), "bound")
-    return editor.add(quantiser, "CastLike", [editor.store(data), quantiser.inputs[0]])
+    return draft.add(quantiser, "CastLike", [draft.store(data), quantiser.inputs[0]])

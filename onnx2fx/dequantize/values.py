@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from onnx2fx.dequantize.editor import Editor, plain_name
+from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.ranges import clipped, integer_type
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.reader.dtypes import ONNX_TYPES, torch_dtype
@@ -42,22 +42,22 @@ class Coding:
         return cls(scale, zero, get("axis", 1), get("block_size", 0))
 
 
-def real(editor: Editor, beside: Node, codes: str, coding: Coding) -> str:
+def real(draft: Draft, beside: Node, codes: str, coding: Coding) -> str:
     """The name of `codes` dequantised. Any new nodes go in the scope of `beside`."""
-    if (codes, coding) not in editor.floats:
+    if (codes, coding) not in draft.floats:
         found = (
-            _weight(editor, codes, coding)
-            or _unquantised(editor, codes, coding)
-            or _moved(editor, codes, coding)
+            _weight(draft, codes, coding)
+            or _unquantised(draft, codes, coding)
+            or _moved(draft, codes, coding)
         )
-        editor.floats[codes, coding] = found or _at_run_time(
-            editor, beside, codes, coding
+        draft.floats[codes, coding] = found or _at_run_time(
+            draft, beside, codes, coding
         )
-    return editor.floats[codes, coding]
+    return draft.floats[codes, coding]
 
 
 def derived(
-    editor: Editor,
+    draft: Draft,
     names: Sequence[str],
     recipe: Callable[..., torch.Tensor],
     shape: Sequence[int],
@@ -68,11 +68,11 @@ def derived(
 
     `recipe` gets their tensors when the weight is written. Equal requests share one.
     """
-    sources = [editor.constant(name) for name in names]
+    sources = [draft.constant(name) for name in names]
     codes, *others = sources
     if codes is None or any(n and not s for n, s in zip(names, sources, strict=True)):
         return None
-    owner, key = editor.owner(names[0]), (*sources, variant)
+    owner, key = draft.owner(names[0]), (*sources, variant)
 
     def read(first: torch.Tensor) -> torch.Tensor:
         try:
@@ -89,18 +89,18 @@ def derived(
     return owner.floats[key]
 
 
-def is_per_tensor(editor: Editor, scale: str) -> bool:
-    data = editor.constant(scale)
-    dynamic = editor.producer(scale, "DynamicQuantizeLinear")
+def is_per_tensor(draft: Draft, scale: str) -> bool:
+    data = draft.constant(scale)
+    dynamic = draft.producer(scale, "DynamicQuantizeLinear")
     return data.numel == 1 if data else bool(dynamic and scale in dynamic.outputs[1:])
 
 
-def _weight(editor: Editor, codes: str, coding: Coding) -> str | None:
+def _weight(draft: Draft, codes: str, coding: Coding) -> str | None:
     """Stored codes, or a stored float that the model rounds when it runs."""
-    source = _quantiser(editor, codes, coding)
-    rounding = integer_type(editor, source) if source else None
+    source = _quantiser(draft, codes, coding)
+    rounding = integer_type(draft, source) if source else None
     name = source.inputs[0] if source and rounding else codes
-    data, scales = editor.constant(name), editor.constant(coding.scale)
+    data, scales = draft.constant(name), draft.constant(coding.scale)
     if data is None or scales is None:
         return None
     axis, block = coding.axis, coding.block_size
@@ -117,29 +117,29 @@ def _weight(editor: Editor, codes: str, coding: Coding) -> str | None:
 
     dtype = torch_dtype(coding.output_dtype) if coding.output_dtype else scales.dtype
     names, variant = [name, coding.scale, coding.zero], (axis, block, dtype, rounding)
-    return derived(editor, names, recipe, data.shape, dtype, variant)
+    return derived(draft, names, recipe, data.shape, dtype, variant)
 
 
-def _unquantised(editor: Editor, codes: str, coding: Coding) -> str | None:
-    dynamic = editor.producer(codes, "DynamicQuantizeLinear")
+def _unquantised(draft: Draft, codes: str, coding: Coding) -> str | None:
+    dynamic = draft.producer(codes, "DynamicQuantizeLinear")
     if dynamic and dynamic.outputs == [codes, coding.scale, coding.zero]:
         source, value = dynamic, dynamic.inputs[0]
-    elif static := _quantiser(editor, codes, coding):
-        source, value = static, clipped(editor, static)
+    elif static := _quantiser(draft, codes, coding):
+        source, value = static, clipped(draft, static)
     else:
         return None
-    scales = editor.constant(coding.scale)
+    scales = draft.constant(coding.scale)
     if to := coding.output_dtype or (scales and ONNX_TYPES[scales.dtype]):
-        return editor.add(source, "Cast", [value], to=to)
+        return draft.add(source, "Cast", [value], to=to)
     if source is dynamic:
         return value
-    return editor.add(source, "CastLike", [value, coding.scale])
+    return draft.add(source, "CastLike", [value, coding.scale])
 
 
-def _moved(editor: Editor, codes: str, coding: Coding) -> str | None:
+def _moved(draft: Draft, codes: str, coding: Coding) -> str | None:
     """With one scale for all, moving the codes is the same as moving the floats."""
-    node = editor.producer(codes, *_MOVES)
-    if node is None or not is_per_tensor(editor, coding.scale):
+    node = draft.producer(codes, *_MOVES)
+    if node is None or not is_per_tensor(draft, coding.scale):
         return None
     pads_with_code_0 = node.op == "Pad" and not any(node.inputs[2:3])
     if pads_with_code_0 and node.attributes.get("mode", "constant") == "constant":
@@ -149,21 +149,21 @@ def _moved(editor: Editor, codes: str, coding: Coding) -> str | None:
         if mode == "tf_crop_and_resize":
             return None
     inputs = [
-        real(editor, node, name, coding) if name and slot in _MOVES[node.op] else name
+        real(draft, node, name, coding) if name and slot in _MOVES[node.op] else name
         for slot, name in enumerate(node.inputs)
     ]
-    outputs = [name and editor.fresh(plain_name(name)) for name in node.outputs]
-    editor.keep(
+    outputs = [name and draft.fresh(plain_name(name)) for name in node.outputs]
+    draft.keep(
         replace(node, name=plain_name(node.name), inputs=inputs, outputs=outputs)
     )
     if node.op == "Split":
         pairs = zip(node.outputs, outputs, strict=True)
-        editor.floats.update({(old, coding): new for old, new in pairs})
+        draft.floats.update({(old, coding): new for old, new in pairs})
     return outputs[node.outputs.index(codes)]
 
 
-def _at_run_time(editor: Editor, beside: Node, codes: str, coding: Coding) -> str:
-    return editor.add(
+def _at_run_time(draft: Draft, beside: Node, codes: str, coding: Coding) -> str:
+    return draft.add(
         beside,
         "DequantizeLinear",
         [codes, coding.scale, coding.zero],
@@ -173,25 +173,25 @@ def _at_run_time(editor: Editor, beside: Node, codes: str, coding: Coding) -> st
     )
 
 
-def _quantiser(editor: Editor, codes: str, coding: Coding) -> Node | None:
+def _quantiser(draft: Draft, codes: str, coding: Coding) -> Node | None:
     """The QuantizeLinear that made `codes`, if `coding` undoes it."""
-    node = editor.producer(codes, "QuantizeLinear")
+    node = draft.producer(codes, "QuantizeLinear")
     if node is None:
         return None
     made = Coding.of(node)
     alike = (made.axis, made.block_size) == (coding.axis, coding.block_size)
-    if not alike and not is_per_tensor(editor, made.scale):
+    if not alike and not is_per_tensor(draft, made.scale):
         return None
     pairs = (made.scale, coding.scale), (made.zero, coding.zero)
-    return node if all(_equal(editor, *pair) for pair in pairs) else None
+    return node if all(_equal(draft, *pair) for pair in pairs) else None
 
 
-def _equal(editor: Editor, a: str, b: str) -> bool:
+def _equal(draft: Draft, a: str, b: str) -> bool:
     """Whether two scales or zero points have the same values. An omitted one is 0."""
     if a == b:
         return True
     zero = Stored.of(torch.zeros((), device="cpu"))
-    left, right = (editor.constant(name) if name else zero for name in (a, b))
+    left, right = (draft.constant(name) if name else zero for name in (a, b))
     if left is None or right is None:
         return False
     x, y = left.read().float().flatten(), right.read().float().flatten()

@@ -1,4 +1,4 @@
-"""Builds the new version of one graph, and leaves the old one as it is."""
+"""The new version of one graph while it is built. The old one stays as it is."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def plain_name(name: str) -> str:
     return _SUFFIX.sub("", name) or name
 
 
-class Editor:
-    def __init__(self, graph: Graph, parent: Editor | None = None) -> None:
+class Draft:
+    def __init__(self, graph: Graph, parent: Draft | None = None) -> None:
         self.graph, self.parent = graph, parent
         self.constants = dict(graph.constants)
         self.nodes: list[Node] = []
@@ -35,8 +35,8 @@ class Editor:
             parent.taken if parent else set().union(*map(_defined_in, graph.walk()))
         )
 
-    def owner(self, name: str) -> Editor:
-        """The editor of the graph that defines `name`."""
+    def owner(self, name: str) -> Draft:
+        """The draft of the graph that defines `name`."""
         return (
             self.parent.owner(name) if self.parent and name not in self.local else self
         )
