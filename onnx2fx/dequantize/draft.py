@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 
+from onnx2fx.lower.integer_products import Definitions
 from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.stored import Stored
 
@@ -22,12 +23,11 @@ def plain_name(name: str) -> str:
     return _SUFFIX.sub("", name) or name
 
 
-class Draft:
+class Draft(Definitions):
     def __init__(self, graph: Graph, parent: Draft | None = None) -> None:
+        super().__init__(graph)
         self.graph, self.parent = graph, parent
-        self.constants = dict(graph.constants)
         self.nodes: list[Node] = []
-        self.producers: dict[str, Node] = {}
         self.aliases: dict[str, str] = {}
         self.floats: dict[Hashable, str] = {}  # what has been dequantised already
         self.local = _defined_in(graph)
@@ -44,18 +44,9 @@ class Draft:
     def resolve(self, name: str) -> str:
         return self.owner(name).aliases.get(name, name)
 
-    def constant(self, name: str) -> Stored | None:
-        return self.owner(name).constants.get(name)
-
     def is_new(self, name: str) -> bool:
         """Whether this is a weight that has been dequantised."""
         return name in self.owner(name).floats.values()
-
-    def producer(self, name: str, *ops: str) -> Node | None:
-        """The standard node that computes `name`, if it is one of `ops`."""
-        node = self.owner(name).producers.get(name)
-        matches = node and node.op in ops and node.domain in ("", "com.microsoft")
-        return node if matches else None
 
     def fresh(self, hint: str) -> str:
         candidates = (f"{hint}_{n}" if n else hint for n in itertools.count())
@@ -71,7 +62,7 @@ class Draft:
 
     def keep(self, node: Node) -> None:
         self.nodes.append(node)
-        self.producers.update(dict.fromkeys(filter(None, node.outputs), node))
+        super().keep(node)
 
     def add(
         self,

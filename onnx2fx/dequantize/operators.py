@@ -9,6 +9,7 @@ from onnx import TensorProto as T
 
 from onnx2fx.dequantize.draft import Draft
 from onnx2fx.dequantize.values import Coding, derived, is_per_tensor, real
+from onnx2fx.lower.integer_products import per_channel, scaled_product
 from onnx2fx.ops.packing import block_format, codebook
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node
@@ -115,30 +116,10 @@ def _matmul_to_float(draft: Draft, node: Node) -> bool:
 
 @_rewrites("Mul")
 def _scaled_product(draft: Draft, node: Node) -> bool:
-    """`Cast(MatMulInteger(a, b)) * (a_scale * b_scale)`, or the same for a Conv."""
-    for value, factor in (_padded(node, 2), _padded(node, 2)[::-1]):
-        cast, scales = draft.producer(value, "Cast"), draft.producer(factor, "Mul")
-        if cast and scales and cast.attributes.get("to") in (T.FLOAT, T.FLOAT16):
-            return _integer_product(draft, node, cast.inputs[0], scales)
-    return False
-
-
-def _integer_product(draft: Draft, node: Node, sums: str, scales: Node) -> bool:
-    biases = []
-    if add := draft.producer(sums, "Add"):
-        sums, conv = add.inputs[0], draft.producer(add.inputs[0], "ConvInteger")
-        bias = conv and _float_bias(draft, add.inputs[1], conv, scales)
-        if not bias:
-            return False
-        biases.append(bias)
-    product = draft.producer(sums, "MatMulInteger", "ConvInteger")
-    if product is None:
+    if (found := scaled_product(draft, node)) is None:
         return False
+    product, a_scale, b_scale = found.product, found.a_scale, found.b_scale
     a, b, a_zero, b_zero = _padded(product, 4)
-    a_scale, b_scale = scales.inputs
-    source = draft.producer(a, "DynamicQuantizeLinear", "QuantizeLinear")
-    if source and b_scale in (*source.inputs[1:], *source.outputs):
-        a_scale, b_scale = b_scale, a_scale
     op = product.op.removesuffix("Integer")
     fits = _is_vector if op == "MatMul" else is_per_tensor
     if not is_per_tensor(draft, a_scale) or not fits(draft, b_scale):
@@ -149,6 +130,7 @@ def _integer_product(draft: Draft, node: Node, sums: str, scales: Node) -> bool:
         real(draft, product, a, Coding(a_scale, a_zero)),
         real(draft, product, b, Coding(b_scale, b_zero, -1 if op == "MatMul" else 0)),
     ]
+    biases = [found.bias] if found.bias else []
     draft.add(product, op, operands + biases, node.outputs, **product.attributes)
     return True
 
@@ -160,35 +142,12 @@ def _detached_bias(draft: Draft, node: Node) -> bool:
     conv = draft.producer(value, "Conv")
     if conv is None or conv.inputs[2:] or not draft.is_new(conv.inputs[1]):
         return False
-    weight, name = draft.constant(conv.inputs[1]), _per_channel(draft, term, conv)
+    weight, name = draft.constant(conv.inputs[1]), per_channel(draft, term, conv)
     bias = draft.constant(name)
     if not weight or not bias or bias.shape != weight.shape[:1]:
         return False
     draft.add(conv, "Conv", [*conv.inputs, name], node.outputs, **conv.attributes)
     return True
-
-
-def _float_bias(draft: Draft, name: str, conv: Node, scales: Node) -> str | None:
-    """The `bias` of `Cast(Floor(bias / scales))`, laid along the channels."""
-    cast = draft.producer(_per_channel(draft, name, conv), "Cast")
-    floor = cast and draft.producer(cast.inputs[0], "Floor", "Round")
-    quotient = floor and draft.producer(floor.inputs[0], "Div")
-    if not quotient or quotient.inputs[1:] != scales.outputs:
-        return None
-    bias = draft.constant(quotient.inputs[0])
-    return quotient.inputs[0] if bias and len(bias.shape) == 1 else None
-
-
-def _per_channel(draft: Draft, name: str, conv: Node) -> str:
-    """The `x` of a `Reshape(x, [1, -1, 1, ...])` that fits `conv`, or nothing."""
-    reshape = draft.producer(name, "Reshape")
-    shape = reshape and draft.constant(reshape.inputs[-1])
-    sizes = shape.read().tolist() if shape else []
-    weight = draft.constant(conv.inputs[1])
-    fits = (
-        weight and len(sizes) == len(weight.shape) and {*sizes[:1], *sizes[2:]} == {1}
-    )
-    return reshape.inputs[0] if reshape and fits else ""
 
 
 @_rewrites("MatMulNBits")

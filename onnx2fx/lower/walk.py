@@ -15,7 +15,9 @@ from onnx2fx.graph.info import Info
 from onnx2fx.graph.notes import Notes, notes
 from onnx2fx.graph.values import Host, Tensor, Value, info_of
 from onnx2fx.lower import standard
+from onnx2fx.lower.dynamic_layers import dynamic_layer
 from onnx2fx.lower.folding import fold
+from onnx2fx.lower.integer_products import Definitions, scaled_product
 from onnx2fx.lower.standard import Inputs
 from onnx2fx.lower.widening import lower_widened
 from onnx2fx.ops import registry
@@ -35,9 +37,14 @@ def lower_graph(graph: Graph, outer: Values, inputs: Sequence[Value]) -> list[Va
     values = ChainMap(local, outer)
     builder = active()
     enclosing = builder.notes
+    definitions = Definitions(graph)
     for node in graph.nodes:
         builder.notes = Notes(origin=node)
         _lower_named(node, values)
+        definitions.keep(node)
+        if found := scaled_product(definitions, node):
+            name = node.outputs[0]
+            values[name] = dynamic_layer(found, values, values[name])
         for name in node.outputs:
             if isinstance(value := local.get(name), Tensor):
                 notes(value.node).values += (name,)

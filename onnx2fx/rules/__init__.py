@@ -9,7 +9,6 @@ from onnx2fx.rules import (
     indexing,
     linear,
     norms,
-    quantization,
     ranges,
     simplify,
     views,
@@ -18,7 +17,6 @@ from onnx2fx.rules.engine import Rules
 
 SIMPLIFY = Rules(simplify.RULES, views.RULES, indexing.RULES, ranges.RULES)
 FUSE = Rules(
-    quantization.RULES,
     linear.RULES,
     norms.RULES,
     activations.RULES,
