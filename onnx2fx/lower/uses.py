@@ -33,6 +33,7 @@ _SETTING_SLOTS: dict[str, Container[int]] = {
     **dict.fromkeys(("Equal", "Less", "Greater", "Shape"), (0, 1)),
     **dict.fromkeys(("LessOrEqual", "GreaterOrEqual"), (0, 1)),
     "BatchNormalization": (3, 4),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (2,)),
     "CastLike": (1,),
     "MelWeightMatrix": (3, 4),
     **dict.fromkeys(("Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"), (0,)),
