@@ -220,7 +220,12 @@ class Renderer:
         return literals.constant(value)
 
     def _dtype(self, dtype: torch.dtype) -> str:
-        return str(dtype) if info(self.node).pinned else self.context.dtype(dtype)
+        followed = self.context.dtype(dtype)
+        if not info(self.node).pinned or followed == str(dtype):
+            return followed
+        if dtype.itemsize == 2:  # float16 and bfloat16 promote each other to float32
+            return f"torch.promote_types({followed}, {dtype})"
+        return str(dtype)
 
     def _overflows_half(self, value: float, dtype: torch.dtype) -> bool:
         """Whether this is a mask's "infinity", such as -1e9, that `.half()` breaks."""

@@ -25,7 +25,7 @@ class Info:
     host: bool = False  # a Python number (shape `()`) or list, not a tensor
     value: Dim | None = None  # of a host integer
     parts: tuple[Info, ...] | None = None  # of a Python tuple
-    pinned: bool = False  # stays float32 when the model is given another dtype
+    pinned: bool = False  # gets no coarser when the model is given another dtype
 
     @classmethod
     def of(cls, stored: Stored) -> Info:

@@ -1,4 +1,4 @@
-"""The casts between values that stay float32 and those in the model's dtype."""
+"""The casts between values that keep their precision and those in the model's dtype."""
 
 from dataclasses import replace
 
@@ -7,12 +7,12 @@ from torch import fx
 
 from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.notes import notes
+from onnx2fx.graph.notes import Notes, create, notes
 
 
-def cast_for(users: list[fx.Node], node: fx.Node) -> None:
-    """Give `users` the value of `node` in the model's dtype."""
-    cast = cast_after(node, node, pinned=False)
+def cast_for(users: list[fx.Node], node: fx.Node, dtype: torch.dtype) -> None:
+    """Give `users` the value of `node` in `dtype`, which is the model's."""
+    cast = _cast(node, node, dtype, pinned=False)
     if op_name(node) in ("sin", "cos"):
         notes(cast).role = op_name(node)
     notes(cast).name, notes(node).name = notes(node).name, None
@@ -20,14 +20,16 @@ def cast_for(users: list[fx.Node], node: fx.Node) -> None:
         user.replace_input_with(node, cast)
 
 
-def cast_after(node: fx.Node, beside: fx.Node, pinned: bool) -> fx.Node:
+def pin_for(user: fx.Node, node: fx.Node, dtype: torch.dtype) -> None:
+    """Give `user` the value of `node` at least as exact as `dtype`, in any model."""
+    user.replace_input_with(node, _cast(node, user, dtype, pinned=True))
+
+
+def _cast(node: fx.Node, beside: fx.Node, dtype: torch.dtype, pinned: bool) -> fx.Node:
+    known = replace(info(node), dtype=dtype, pinned=pinned)
+    noted = Notes(known, origin=notes(beside).origin)
     with node.graph.inserting_after(node):
-        cast = node.graph.create_node(
-            "call_method", "to", (node, torch.float32), {}, "v"
-        )
-    notes(cast).type = replace(info(node), pinned=pinned)
-    notes(cast).origin = notes(beside).origin
-    return cast
+        return create(node.graph, "call_method", "to", (node, dtype), noted=noted)
 
 
 def takes_any_float(node: fx.Node) -> bool:

@@ -28,7 +28,7 @@ def cast_defaults(graph: fx.Graph) -> None:
             if name == "where" and not _LOWEST.isdisjoint(node.args[1:]):
                 _fill_instead(node)
             else:
-                cast_for(users, node)
+                cast_for(users, node, torch.float32)
 
 
 def _fill_instead(node: fx.Node) -> None:

@@ -2,34 +2,34 @@
 
 from dataclasses import replace
 
+import torch
 from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import notes
 from onnx2fx.passes.numerics.casts import (
-    cast_after,
     cast_for,
     is_float32,
+    pin_for,
     takes_any_float,
 )
 
 _TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
 
 
-def widen_transforms(graph: fx.Graph) -> None:
+def widen_transforms(graph: fx.Graph, dtype: torch.dtype) -> None:
     spectra: set[fx.Node] = set()
     for node in list(graph.nodes):
         if op_name(node).startswith(_TRANSFORMS):
             for operand in node.all_input_nodes:
                 if is_float32(operand) and not info(operand).pinned:
-                    node.replace_input_with(
-                        operand, cast_after(operand, node, pinned=True)
-                    )
+                    pin_for(node, operand, torch.float32)
         elif info(node).host or spectra.isdisjoint(node.all_input_nodes):
             continue
         if is_float32(node):
             notes(node).type = replace(info(node), pinned=True)
-            if users := [user for user in node.users if not takes_any_float(user)]:
-                cast_for(users, node)
-        elif (dtype := info(node).dtype) is None or dtype.is_complex:
+            users = [user for user in node.users if not takes_any_float(user)]
+            if users and dtype == torch.float32:
+                cast_for(users, node, dtype)
+        elif (own := info(node).dtype) is None or own.is_complex:
             spectra.add(node)
