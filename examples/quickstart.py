@@ -1,15 +1,18 @@
 """Builds a small ONNX model, converts it, and compares the result with onnxruntime."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 
 import onnx2fx
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
+import onnxruntime
 
 
 def build_model() -> onnx.ModelProto:

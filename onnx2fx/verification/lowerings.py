@@ -14,16 +14,16 @@ from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.output.importing import train_layers
 from onnx2fx.structure import design
-from onnx2fx.verification.guided import Guide
 from onnx2fx.verification.oracle import Feeds, to_torch
+from onnx2fx.verification.steering import Matcher
 
 
-def wrongly_lowered(program: Program, feeds: Feeds, guide: Guide) -> list[str]:
+def wrongly_lowered(program: Program, feeds: Feeds, matcher: Matcher) -> list[str]:
     """The values that come out wrong from onnxruntime's own, in order."""
     layout = design(program, flat=True)
     module = graph_module(layout)
     train_layers(module, layout.training)
-    checker = _Checker(module, guide)
+    checker = _Checker(module, matcher)
     try:
         with torch.no_grad():
             checker.run(*map(to_torch, feeds.values()))
@@ -34,9 +34,9 @@ def wrongly_lowered(program: Program, feeds: Feeds, guide: Guide) -> list[str]:
 
 
 class _Checker(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, guide: Guide) -> None:
+    def __init__(self, module: fx.GraphModule, matcher: Matcher) -> None:
         super().__init__(module)
-        self.guide = guide
+        self.matcher = matcher
         self.wrong: list[str] = []
         self.current: fx.Node | None = None
 
@@ -44,8 +44,8 @@ class _Checker(fx.Interpreter):
         self.current = n
         value = super().run_node(n)
         for name in notes(n).values:
-            if name in self.guide.values:
-                if not self.guide.agrees(value, name):
+            if name in self.matcher.values:
+                if not self.matcher.agrees(value, name):
                     self.wrong.append(name)
-                value = self.guide.values[name].clone()
+                value = self.matcher.values[name].clone()
         return value

@@ -17,15 +17,18 @@ from onnx2fx.reader import Source
 from onnx2fx.reader.dtypes import ONNX_TYPES
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.formats import load_file
-from onnx2fx.reader.model import Model
+from onnx2fx.reader.model import Model, Node
 from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.tensors import from_numpy
+from onnx2fx.verification.server import disable_telemetry
 from onnx2fx.verification.session import OracleError, Session
+from onnx2fx.verification.windows import expose_shapes, window_fits
 
 Feeds = Mapping[str, Any]
 
 
 def import_onnxruntime() -> ModuleType:
+    disable_telemetry()
     try:
         import onnxruntime
     except ImportError as error:
@@ -42,9 +45,13 @@ class Oracle:
     def __init__(self, source: Source, model: Model) -> None:
         self.source, self.model = source, model
         self._session: Session | None = None
+        self._windows: dict[str, Node] = {}
 
     def open(self) -> Session:
-        self._session = self._session or _session(*self._proto())
+        if not self._session or not self._session.close.alive:  # it may have crashed
+            proto, folder = self._proto()
+            self._windows = expose_shapes(proto, self.model.graph)
+            self._session = _session(proto, folder)
         return self._session
 
     def close(self) -> None:
@@ -53,7 +60,14 @@ class Oracle:
         self._session = None
 
     def outputs(self, feeds: Feeds) -> list[Any]:
-        return list(map(to_torch, self.open().run(None, feeds)))
+        return self.outputs_and_fit(feeds)[0]
+
+    def outputs_and_fit(self, feeds: Feeds) -> tuple[list[Any], bool]:
+        """Also whether the inputs are large enough for every pool and convolution."""
+        values = list(self.open().run(None, feeds))
+        count = len(values) - len(self._windows)
+        fits = all(map(window_fits, self._windows.values(), values[count:]))
+        return list(map(to_torch, values[:count])), fits
 
     def values(self, names: Sequence[str], feeds: Feeds) -> dict[str, Any]:
         """Intermediate values. Those inside subgraphs are out of reach."""

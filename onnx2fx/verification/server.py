@@ -55,7 +55,13 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
+def disable_telemetry() -> None:
+    """onnxruntime reads this on import. Its events can name the model."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
 def _load(model: bytes, folder: str | None, threads: int) -> Any:
+    disable_telemetry()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -20,9 +20,10 @@ def source(tmp_path):
 
 def test_it_reports_each_output(source, capsys):
     assert main(["verify", source, "--dim", "n=5"]) == 0
-    first, second, last = capsys.readouterr().out.splitlines()
+    first, second, tried, last = capsys.readouterr().out.splitlines()
     assert first == "input   x  float32 [5, 3]"
     assert second.startswith("output  y  error ")
+    assert tried == "tried 5 sets of inputs, of 1 size"
     assert last.startswith("passed")
 
 

@@ -5,14 +5,14 @@ import pytest
 
 from onnx2fx.errors import UsageError
 from onnx2fx.reader import read
-from onnx2fx.verification.inputs import find_inputs
 from onnx2fx.verification.oracle import Oracle
+from onnx2fx.verification.search import find_samples
 from onnx2fx.verification.session import OracleError
 from tests.support import parse, randn
 
 
 def made(model, inputs=None, **dims):
-    return find_inputs(Oracle(model, read(model)), inputs, dims)[0]
+    return find_samples(Oracle(model, read(model)), inputs, dims)[0].feeds
 
 
 def text_model():

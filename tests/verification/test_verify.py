@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import onnx2fx
+from onnx2fx.compare import Tolerance
 from onnx2fx.errors import UsageError
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops import registry
 from onnx2fx.verification import trace
-from onnx2fx.verification.compare import Tolerance
 from tests.support import parse, randn, single
 
 
@@ -325,7 +325,7 @@ def test_half_precision_has_a_wider_default():
     ],
 )
 def test_special_values(got, wanted, ok):
-    output = Tolerance(1e-4, 0).judge("y", torch.tensor(got), torch.tensor(wanted))
+    output = Tolerance(1e-4, 0).compare(torch.tensor(got), torch.tensor(wanted))
     assert output.ok is ok
 
 

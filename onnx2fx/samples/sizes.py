@@ -3,13 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
-import onnx
-
-from onnx2fx.graph.types import NO_NAME
 from onnx2fx.reader.model import Port
-
-Dims = list[int | str]  # a fixed size, or the name of a dynamic one
+from onnx2fx.samples.ports import declared_dims
 
 # The roles that names give away. The first match wins.
 _ROLES = {
@@ -20,7 +17,8 @@ _ROLES = {
     "length": r"seq|len|token|frame|samples",
 }
 _STEPS = {"length": 1, "side": 32}
-_SOUND = 8000  # samples; fewer may make a single frame
+_LENGTH = 12
+_SOUND = 8000  # samples, at that length; fewer may make a single frame
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Guess:
 
 def guesses() -> Iterator[Guess]:
     """Small sizes first, which are quick, then those that common models insist on."""
-    yield from (Guess(batch, 12, 64, 3, varied=True) for batch in (2, 1))
+    yield from (Guess(batch, _LENGTH, 64, 3, varied=True) for batch in (2, 1))
     pairs = [(12, 64), (32, 224), (64, 256), (77, 320), (128, 384), (512, 448)]
     pairs += [(576, 512), (3000, 518), (16000, 640)]
     for length, side in pairs:
@@ -45,27 +43,16 @@ def guesses() -> Iterator[Guess]:
             yield from (Guess(1, 12, side, 0), Guess(2, 1, side, 3), Guess(1, 1, 1, 0))
 
 
-def tensor_type(port: Port) -> onnx.TypeProto.Tensor:
-    """The type of the input, or of the tensors in it."""
-    proto = port.type
-    while (kind := proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        proto = getattr(proto, str(kind)).elem_type
-    return proto.tensor_type
+def unlike(guess: Guess) -> Iterator[Guess]:
+    """Other sizes for a model that accepts `guess`, the most different first.
 
-
-def declared_dims(port: Port) -> Dims:
-    """An unnamed dimension is called `INPUT.AXIS`. An unknown rank is taken as 2."""
-    tensor = tensor_type(port)
-    if not tensor.HasField("shape"):
-        return [f"{port.name}.{axis}" for axis in range(2)]
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else f"{port.name}.{axis}"
-        if NO_NAME.fullmatch(dim.dim_param)
-        else dim.dim_param
-        for axis, dim in enumerate(tensor.shape.dim)
-    ]
+    Odd ones show a wrong padding or rounding that even ones hide.
+    """
+    length, side = guess.length, guess.side
+    steps = [(5, 13), (5, 32), (length, side), (-1, 0), (0, 0)]
+    for (longer, wider), batch in product(steps, (guess.batch + 1, guess.batch)):
+        past = guess.past and guess.past + 2 * bool(longer)
+        yield Guess(batch, length + longer, side + wider, past, guess.varied)
 
 
 def resolve(
@@ -86,7 +73,8 @@ def resolve(
         for role, step in _STEPS.items():
             for index, name in enumerate(sorted(n for n in roles if roles[n] == role)):
                 sizes[name] += index * step
-        sizes |= {name: _SOUND for name in sizes if "samples" in name.lower()}
+        sound = _SOUND * guess.length // _LENGTH
+        sizes |= {name: sound for name in sizes if "samples" in name.lower()}
     return sizes | dict(known)
 
 

@@ -1,4 +1,4 @@
-"""The module under test."""
+"""Loads and runs the module under test."""
 
 import os
 import sys
@@ -22,31 +22,42 @@ class ModuleError(Error):
 
 
 @dataclass(frozen=True)
-class Subject:
+class Runner:
     module: nn.Module
     code: str
     device: torch.device
 
     def run(
-        self, feeds: Feeds, hook: AbstractContextManager[Any] | None = None
+        self,
+        feeds: Feeds,
+        hook: AbstractContextManager[Any] | None = None,
+        autograd: bool = False,
     ) -> list[Any]:
-        arguments = [self._moved(to_torch(value)) for value in feeds.values()]
+        """The outputs, on the CPU."""
+        arguments = [_moved(to_torch(value), self.device) for value in feeds.values()]
         # TensorFloat-32, cuDNN's default, is too coarse for the tolerance.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         precision = exact if self.device.type == "cuda" else nullcontext()
         try:
-            with torch.no_grad(), precision, hook or nullcontext():
+            with torch.set_grad_enabled(autograd), precision, hook or nullcontext():
                 result = self.module(*arguments)
         except Exception as error:
             forward = getattr(type(self.module).forward, "__code__", None)
             reason = _explain(error, forward.co_filename if forward else "")
             raise ModuleError(f"the module raised {reason}") from error
-        return list(result) if isinstance(result, tuple) else [result]
+        results = result if isinstance(result, tuple) else [result]
+        return [_moved(each, torch.device("cpu")) for each in results]
 
-    def _moved(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._moved(item) for item in value]
-        return None if value is None else value.to(self.device)
+    def run_with_autograd(self, feeds: Feeds) -> None:
+        """As in training. No backward pass follows, so nothing is kept for one."""
+        forget = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
+        self.run(feeds, forget, autograd=True)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list | tuple):
+        return [_moved(item, device) for item in value]
+    return value.detach().to(device) if torch.is_tensor(value) else value
 
 
 def usable_device(device: str | torch.device | None) -> torch.device:
@@ -59,7 +70,7 @@ def usable_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
-def from_file(file: str | os.PathLike[str], device: torch.device) -> Subject:
+def from_file(file: str | os.PathLike[str], device: torch.device) -> Runner:
     """Import a generated file from its text, as cached bytecode can be stale."""
     path = Path(file).absolute()
     if not path.is_file():
@@ -71,7 +82,7 @@ def from_file(file: str | os.PathLike[str], device: torch.device) -> Subject:
     try:
         code = decode_source(path.read_bytes())
         exec(compile(code, path, "exec"), vars(imported))
-        return Subject(imported.load(device=device), code, device)
+        return Runner(imported.load(device=device), code, device)
     except Exception as error:
         reason = _explain(error, str(path))
         raise ModuleError(f"can't load {os.fspath(file)}: {reason}") from error

@@ -1,0 +1,126 @@
+"""Makes up the values of a model's inputs, from their names, types and uses."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2fx.reader.model import Graph, Node, Port
+from onnx2fx.samples.ports import declared_dims, is_sequence, numpy_dtype
+
+# Operators that pass their first input's values on unchanged.
+_CARRIERS = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice"}
+_CARRIERS |= {"Transpose", "Expand", "Gather"}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one set of made-up inputs differs from another of the same sizes."""
+
+    seed: int = 0
+    gain: float = 1.0  # multiplies signals and images, but no mask or setting
+    centred: bool = False  # images lie around zero, as normalised ones do
+    positive: bool = False  # for a model that takes a logarithm or a root
+    padded: bool = False  # the first row of a batch has padding too
+
+
+def make_inputs(
+    graph: Graph, sizes: Mapping[str, int], given: Mapping[str, Any], style: Style
+) -> dict[str, Any]:
+    """An array for every input, in order. `sizes` has all dynamic dimensions."""
+    missing = [port for port in graph.inputs if port.name not in given]
+    tables, random = _table_sizes(graph), np.random.default_rng(style.seed)
+    values = dict(given)
+    for port in missing:
+        shape = [sizes[d] if isinstance(d, str) else d for d in declared_dims(port)]
+        arrays = [
+            _make(port, shape, tables.get(port.name), style, random)
+            for _ in range(1 + is_sequence(port))
+        ]
+        arrays = [np.array(each, numpy_dtype(port), order="C") for each in arrays]
+        values[port.name] = arrays if is_sequence(port) else arrays[0]
+    _fill_lengths(missing, values, style)
+    return {port.name: values[port.name] for port in graph.inputs}
+
+
+def _table_sizes(graph: Graph) -> dict[str, int]:
+    """For each input that indexes stored tables, the rows of the smallest."""
+    users: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in graph.all_nodes():
+        for name in set(node.inputs):
+            users[name].append(node)
+    constants = {k: v for each in graph.walk() for k, v in each.constants.items()}
+    for node in graph.all_nodes():
+        keeps_shape = node.op in ("Identity", "Cast", "DequantizeLinear")
+        if keeps_shape and node.inputs[0] in constants:
+            constants[node.outputs[0]] = constants[node.inputs[0]]
+    tables: dict[str, int] = {}
+    for port in graph.inputs:
+        pending = [port.name]
+        while pending:
+            name = pending.pop()
+            for node in users[name]:
+                if node.op in _CARRIERS and node.inputs[0] == name:
+                    pending += node.outputs
+                elif node.op == "Gather" and (table := constants.get(node.inputs[0])):
+                    rows = table.shape[node.attributes.get("axis", 0)]
+                    tables[port.name] = min(rows, tables.get(port.name, rows))
+    return tables
+
+
+def _make(
+    port: Port,
+    shape: list[int],
+    rows: int | None,
+    style: Style,
+    random: np.random.Generator,
+) -> np.ndarray:
+    name, dtype = port.name.lower(), numpy_dtype(port)
+    if re.search(r"(^|_)(sr|sampl(e|ing)_?rate)$", name):
+        return np.full(shape, 16000)
+    if "mask" in name and (dtype.kind in "biu" or len(shape) == 2):
+        return _mask(shape, style)
+    if dtype.kind == "b":
+        return random.random(shape) < 0.5
+    if dtype.kind in "iu":
+        if "position" in name and shape:
+            return np.broadcast_to(np.arange(shape[-1]), shape)
+        low = int(not rows and np.prod(shape) == 1)  # it may be a count or a size
+        high = rows or (np.iinfo(dtype).max + 1 if dtype.itemsize == 1 else 2)
+        values = random.integers(low, high, shape)
+        if rows and style.padded and len(shape) == 2:
+            values *= _mask(shape, style)  # some models take token 0 for padding
+        return values
+    if len(shape) < 2 and np.prod(shape) <= 4:  # a speed, a scale or a threshold
+        return random.uniform(0.5, 1, shape)
+    is_image = len(shape) == 4 and {1, 3} & {shape[1], shape[3]}
+    if style.positive or (is_image and not style.centred):
+        return random.uniform(0.01, 1, shape) * style.gain
+    return random.standard_normal(shape) * style.gain
+
+
+def _mask(shape: list[int], style: Style) -> np.ndarray:
+    """Ones, but for padding at the end of the last axis."""
+    mask = np.ones(shape, np.int64)
+    if shape and shape[-1] > 2:
+        if len(shape) > 1:
+            mask[1:, ..., -2:] = 0
+        if style.padded:
+            mask[..., -1] = 0
+    return mask
+
+
+def _fill_lengths(made: list[Port], values: dict[str, Any], style: Style) -> None:
+    """An input such as `input_lengths` gets the length of the first padded batch."""
+    batches = [v for v in values.values() if getattr(v, "ndim", 0) >= 2]
+    for port in made:
+        is_length = re.search(r"len(gth)?s?$", port.name, re.I)
+        is_whole = numpy_dtype(port).kind in "iu" and not is_sequence(port)
+        if batches and is_length and is_whole:
+            length, lengths = batches[0].shape[1], values[port.name]
+            lengths[...] = length
+            if style.padded and length > 2 and lengths.size:
+                lengths.flat[-1] = length - 2

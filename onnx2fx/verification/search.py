@@ -1,0 +1,162 @@
+"""Finds sets of inputs that onnxruntime accepts, and its outputs for them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnx2fx.errors import Error
+from onnx2fx.reader.model import Graph
+from onnx2fx.samples.given import Inputs, known_sizes, read_inputs
+from onnx2fx.samples.inputs import Style, make_inputs
+from onnx2fx.samples.sizes import Guess, guesses, resolve, unlike
+from onnx2fx.verification.oracle import Oracle
+from onnx2fx.verification.precision import coarse_values
+from onnx2fx.verification.session import OracleError
+
+# Small values show a wrong bias or epsilon, and large ones reach the limit of a clamp.
+# Some models take pixels of 0 to 255.
+_RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
+_LARGEST_HALF_GAIN = (
+    16  # onnxruntime computes halves as float32, and so overflows later
+)
+# The inputs that decide how much an operator computes.
+_AMOUNTS = {
+    "Loop": slice(2),
+    "Range": slice(3),
+    "ConstantOfShape": slice(1),
+    "Expand": slice(1, 2),
+    "Tile": slice(1, 2),
+    "Pad": slice(1, 2),
+    "Resize": slice(1, 4),
+}
+# Their results are no larger for larger values.
+_COUNTERS = {"Shape", "Size", "NonZero", "NonMaxSuppression", "ArgMax", "ArgMin"}
+_COUNTERS |= {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    feeds: dict[str, Any]
+    expected: list[Any]
+    gain: float = 1.0  # how many times the usual range the made-up values have
+
+
+def find_samples(
+    oracle: Oracle, inputs: Inputs | None, dims: Mapping[str, int]
+) -> list[Sample]:
+    """The first is the most ordinary. The others vary what the user left open."""
+    graph = oracle.model.graph
+    given = read_inputs(graph, inputs)
+    search = _Search(oracle, given, known_sizes(graph, given, dims))
+    oracle.open()
+    first, guess, style = search.first()
+    samples = [first]
+    if len(given) == len(graph.inputs):
+        return samples
+    varied = replace(style, seed=1, centred=True)
+    samples += search.another(unlike(guess), varied, first)
+    ranges = _RANGES
+    if coarse_values(graph):
+        ranges = [each for each in ranges if each.gain <= _LARGEST_HALF_GAIN]
+    if _values_decide_the_work(graph):
+        ranges = [each for each in ranges if each.gain <= 1]
+    for seed, each in enumerate(ranges, 2):
+        each = replace(each, seed=seed, positive=style.positive)
+        if search.is_scaled(guess, each):
+            samples += search.another([replace(guess, batch=1), guess], each, first)
+    return samples
+
+
+@dataclass(frozen=True)
+class _Search:
+    oracle: Oracle
+    given: dict[str, Any]
+    known: dict[str, int]
+
+    def first(self) -> tuple[Sample, Guess, Style]:
+        errors, too_small = [], []
+        for guess in self._distinct(guesses()):
+            try:
+                for style in Style(), Style(positive=True):
+                    sample, fits = self._run(guess, style)
+                    if not any(_count(torch.isnan, y) for y in sample.expected):
+                        break
+            except OracleError as error:
+                errors.append(error)
+                continue
+            if fits:
+                return sample, guess, style
+            too_small.append((sample, guess, style))
+        if too_small:
+            return too_small[0]
+        if len(self.given) == len(self.oracle.model.graph.inputs):
+            raise errors[0]
+        raise OracleError(
+            f"found no inputs that the model accepts; give them with --inputs or "
+            f"--dim. At the first try, {errors[0]}"
+        )
+
+    def another(
+        self, sizes: Iterable[Guess], style: Style, first: Sample
+    ) -> list[Sample]:
+        """One sample, or none if the model has no sound answer for any of these."""
+        sizes = list(self._distinct(sizes))
+        for padded in (True, False):
+            for guess in sizes:
+                with suppress(Error):  # a crash too: the first sample still counts
+                    sample, fits = self._run(guess, replace(style, padded=padded))
+                    if fits and not any(
+                        map(_is_worse, sample.expected, first.expected)
+                    ):
+                        return [sample]
+        return []
+
+    def is_scaled(self, guess: Guess, style: Style) -> bool:
+        """Whether the style's gain changes any input. It leaves token ids alone."""
+        a, b = (self._feeds(guess, s) for s in (style, replace(style, gain=1)))
+        return not all(np.array_equal(a[n], b[n]) for n in a if n not in self.given)
+
+    def _distinct(self, sizes: Iterable[Guess]) -> Iterator[Guess]:
+        tried = []
+        for guess in sizes:
+            if (resolved := self._sizes(guess)) not in tried:
+                tried.append(resolved)
+                yield guess
+
+    def _sizes(self, guess: Guess) -> dict[str, int]:
+        return resolve(self.oracle.model.graph.inputs, self.known, guess)
+
+    def _feeds(self, guess: Guess, style: Style) -> dict[str, Any]:
+        graph = self.oracle.model.graph
+        return make_inputs(graph, self._sizes(guess), self.given, style)
+
+    def _run(self, guess: Guess, style: Style) -> tuple[Sample, bool]:
+        feeds = self._feeds(guess, style)
+        expected, fits = self.oracle.outputs_and_fit(feeds)
+        return Sample(feeds, expected, style.gain), fits
+
+
+def _is_worse(value: Any, first: Any) -> bool:
+    """Whether it has NaN or infinity where the first sample's output had none."""
+    tests = (torch.isnan, torch.isinf)
+    return any(_count(test, value) and not _count(test, first) for test in tests)
+
+
+def _count(test: Any, value: Any) -> int:
+    is_float = torch.is_tensor(value) and value.is_floating_point()
+    return int(test(value.double()).sum()) if is_float else 0
+
+
+def _values_decide_the_work(graph: Graph) -> bool:
+    """Such as a predicted duration: large inputs could then take all time or memory."""
+    grown = {port.name for port in graph.inputs}
+    for node in graph.all_nodes():
+        if grown.intersection(node.inputs[_AMOUNTS.get(node.op, slice(0))]):
+            return True
+        if node.op not in _COUNTERS and grown.intersection(node.reads):
+            grown.update(filter(None, node.outputs[: 1 if node.op == "TopK" else None]))
+    return False

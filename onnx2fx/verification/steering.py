@@ -1,0 +1,138 @@
+"""Recognises onnxruntime's values among the results of a module's torch calls.
+
+This works on the module as it is, edited or not. A result is recognised as an ONNX
+value by its contents alone, and is only ever replaced by one that is within the
+tolerance. So a wrong result stays wrong.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from onnx2fx.compare import (
+    ABSOLUTE_ROUNDING,
+    Tolerance,
+    describe,
+    is_inexact,
+    relative_errors,
+    scale_of,
+    widened,
+)
+from onnx2fx.reader.model import Graph
+from onnx2fx.verification.hooks import Hook
+from onnx2fx.verification.precision import RTOL, coarse_values
+
+_SAMPLES = 64
+_ROUNDING_SHARE = 0.01  # of quantised numbers may fall on the other side of a step
+_STATE_STEP = 2 / 255  # of a quantised recurrent state, as a share of its scale
+_SUM_ROUNDING = 1e-6  # of a tensor's scale, also in a part where the terms cancel
+# Kernels compute these to a fixed number of places, not of significant digits.
+_SQUASHING = {"Sigmoid", "Elu", "Celu", "Selu", "Softplus", "LogSoftmax", "LSTM", "GRU"}
+
+
+class Matcher(Hook):
+    """Notes which of onnxruntime's values the module computes.
+
+    With `steer`, it goes on from onnxruntime's value, so that errors can't add up.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, torch.Tensor],
+        graph: Graph,
+        rtol: float | None,
+        atol: float,
+        steer: bool,
+    ) -> None:
+        super().__init__()
+        self.values, self.steer = values, steer
+        self.quantised = {
+            node.outputs[0]
+            for node in graph.nodes
+            if node.op.endswith("QuantizeLinear")
+            or node.op.startswith(("QLinear", "QGemm"))
+        }
+        self.tolerances = _step_tolerances(graph, values, rtol, atol)
+        self.seen = {name for name, value in values.items() if not value.numel()}
+        alike: defaultdict[Any, list[str]] = defaultdict(list)
+        for name, value in values.items():
+            if value.numel():
+                alike[value.dtype, value.shape].append(name)
+        self.groups = {kind: self._group(names) for kind, names in alike.items()}
+
+    def _group(self, names: list[str]) -> tuple[Any, ...]:
+        scales = [scale_of(self.values[name]) for name in names]
+        limits = [
+            self.tolerances[name].limit(scale) + _SUM_ROUNDING
+            if is_inexact(self.values[name])
+            else 1.01 / scale
+            for name, scale in zip(names, scales, strict=True)
+        ]
+        samples = torch.stack([_sample(self.values[name]) for name in names])
+        return names, samples, torch.tensor(scales), torch.tensor(limits)
+
+    def visit(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (tensor.dtype, tensor.shape) not in self.groups:
+            return tensor
+        names, samples, scales, limits = self.groups[tensor.dtype, tensor.shape]
+        got = tensor.detach().cpu()
+        # A few items rule out nearly all values cheaply.
+        rough = relative_errors(_sample(got), samples, scales[:, None]).amax(dim=1)
+        errors = {}
+        for index in (rough <= limits).nonzero().flatten().tolist():
+            if (error := self._error(got, names[index])) is not None:
+                errors[names[index]] = error
+        self.seen.update(errors)
+        if not self.steer or not errors or min(errors.values()) == 0:
+            return tensor
+        return self.values[min(errors, key=errors.__getitem__)]
+
+    def agrees(self, got: Any, name: str) -> bool:
+        if describe(got) != describe(self.values[name]):
+            return False
+        return not got.numel() or self._error(got, name) is not None
+
+    def _error(self, got: torch.Tensor, name: str) -> float | None:
+        """How far `got` is from this value; None if it is another one."""
+        wanted = self.values[name]
+        if torch.equal(got, wanted):
+            return 0.0
+        steps = (widened(got) - widened(wanted)).abs()
+        if is_inexact(got):
+            near = self.tolerances[name].compare(got, wanted).ok
+            return float(steps.nan_to_num(0).double().mean()) if near else None
+        if name not in self.quantised:
+            return None
+        near = steps.max() <= 1 and steps.sum() <= max(1, _ROUNDING_SHARE * got.numel())
+        return float(steps.mean()) if near else None
+
+
+def _step_tolerances(
+    graph: Graph, values: Mapping[str, torch.Tensor], rtol: float | None, atol: float
+) -> defaultdict[str, Tolerance]:
+    """For each value, when it is computed from onnxruntime's own inputs to its node."""
+    usual = Tolerance(RTOL, atol, by_part=True, floor=_SUM_ROUNDING)
+    found = defaultdict[str, Tolerance](
+        lambda: usual if rtol is None else Tolerance(rtol, atol)
+    )
+    coarse = coarse_values(graph)
+    for node in graph.nodes:
+        for name in node.outputs:
+            is_wide = name in values and values[name].itemsize >= 4
+            may_round = not is_wide or node.op.startswith("Cast") or node.graphs
+            if node.op == "DynamicQuantizeLSTM":
+                # It quantises its state at each time step, where no steering reaches.
+                found[name] = Tolerance(found[name].rtol + _STATE_STEP, atol)
+            elif rtol is None and name in coarse and may_round:
+                found[name] = Tolerance(coarse[name], atol + ABSOLUTE_ROUNDING)
+            elif rtol is None and node.op in _SQUASHING:
+                found[name] = replace(usual, atol=atol + ABSOLUTE_ROUNDING)
+    return found
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    where = torch.arange(_SAMPLES) * 2654435761 % tensor.numel()  # a large prime
+    return widened(tensor.reshape(-1)[where])

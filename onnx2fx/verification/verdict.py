@@ -1,0 +1,149 @@
+"""Runs a module on every sample, and sums the results up as a report."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from onnx2fx.compare import Difference, describe
+from onnx2fx.dequantize import has_quantised_nodes
+from onnx2fx.errors import Error
+from onnx2fx.verification.dequantised import judge_dequantised
+from onnx2fx.verification.divergence import locate
+from onnx2fx.verification.hooks import Overflow
+from onnx2fx.verification.judge import Finding, explain, explain_crash
+from onnx2fx.verification.oracle import to_torch
+from onnx2fx.verification.precision import RTOL
+from onnx2fx.verification.reference import Reference
+from onnx2fx.verification.report import Output, Report
+from onnx2fx.verification.runner import ModuleError, Runner
+from onnx2fx.verification.search import Sample
+from onnx2fx.verification.trial import Trial
+
+_NOT_COMPUTED = Difference(math.inf, False, "not computed")
+
+
+def verdict(reference: Reference, runner: Runner, find_cause: bool = True) -> Report:
+    """The report is on the first sample that fails, or else on the least certain."""
+    reports = []
+    for sample in reference.samples:
+        report = _check(reference, reference.trial(runner, sample), find_cause)
+        if report.status == "failed":
+            return _noted(report, *_how_it_was_made(reference, sample))
+        reports.append(report)
+        if _is_dequantised(reference) and (not report.ok or _has_limit(reference)):
+            break  # other ranges saturate the quantised model
+    report = max(reports, key=lambda each: (not each.ok, each.node_by_node))
+    try:
+        runner.run_with_autograd(reference.samples[0].feeds)
+    except ModuleError as error:
+        return _noted(replace(report, status="failed"), f"with autograd on, {error}")
+    tried = reference.samples[: len(reports)]
+    return _noted(report, *_weak_evidence(report, tried), *_coverage(tried))
+
+
+def _check(reference: Reference, trial: Trial, find_cause: bool) -> Report:
+    got = None
+    try:
+        got = trial.run()
+        found = trial.differences(got)
+        report = _report(reference, trial.sample, found)
+    except ModuleError as error:
+        found = [_NOT_COMPUTED] * len(trial.tolerances)
+        report = _noted(_report(reference, trial.sample, found), str(error))
+    if report.ok:
+        return report
+    try:
+        finding = _finding(reference, trial, got, found)
+        blamed = finding.culprit() if find_cause else None
+        if blamed is not None:
+            cause = locate(
+                reference.graph, blamed, reference.translation, trial.runner.code
+            )
+            report = replace(report, first_divergence=cause)
+    except Error as error:
+        return _noted(report, f"can't find the cause: {error}")
+    stepwise = finding.status == "passed" and finding.note is not None
+    report = replace(report, status=finding.status, node_by_node=stepwise)
+    return _noted(report, finding.note) if finding.note else report
+
+
+def _finding(
+    reference: Reference, trial: Trial, got: list[Any] | None, found: list[Difference]
+) -> Finding:
+    if _is_dequantised(reference):
+        is_first = trial.sample is reference.samples[0]
+        is_broken = got is None or (is_first and any(each.problem for each in found))
+        if is_broken or _has_limit(reference):
+            return Finding("failed")
+        return judge_dequantised(reference, trial.runner)
+    if got is None:
+        return Finding("failed", culprit=lambda: explain_crash(reference, trial))
+    if trial.sample.gain != 1:
+        # Outside its usual range, a model may have no answer that rounding leaves be.
+        if reference.coarse:
+            trial.run(overflow := Overflow())
+            if overflow.happened:
+                return Finding("passed")
+        if trial.effect_of_rounding(got, found):
+            return Finding("passed")
+    return explain(reference, trial, got, found)
+
+
+def _is_dequantised(reference: Reference) -> bool:
+    return reference.settings.dequantize and has_quantised_nodes(reference.oracle.model)
+
+
+def _has_limit(reference: Reference) -> bool:
+    return reference.rtol is not None or reference.atol > 0
+
+
+def _report(reference: Reference, sample: Sample, found: list[Difference]) -> Report:
+    names = [port.name for port in reference.graph.outputs]
+    pairs = list(zip(names, found, strict=True))
+    coarsest = max((reference.coarse.get(name, RTOL) for name in names), default=RTOL)
+    return Report(
+        "passed" if all(each.ok for each in found) else "failed",
+        {name: describe(to_torch(value)) for name, value in sample.feeds.items()},
+        [Output(name, each.error, each.ok, each.problem) for name, each in pairs],
+        coarsest if reference.rtol is None else reference.rtol,
+        reference.atol,
+        notes=[
+            f"output {name!r} differs in a part with a scale of its own: {each.part}"
+            for name, each in pairs
+            if each.part
+        ],
+    )
+
+
+def _noted(report: Report, *notes: str) -> Report:
+    return replace(report, notes=[*report.notes, *notes])
+
+
+def _how_it_was_made(reference: Reference, sample: Sample) -> list[str]:
+    if not (count := reference.samples.index(sample)):
+        return []
+    scaled = f", with {sample.gain:.3g} times the usual range" * (sample.gain != 1)
+    return [f"this is set {count + 1} of the made-up inputs{scaled}"]
+
+
+def _coverage(samples: list[Sample]) -> list[str]:
+    if len(samples) == 1:
+        return []
+    shapes = {str([describe(to_torch(x)) for x in s.feeds.values()]) for s in samples}
+    return [
+        f"tried {len(samples)} sets of inputs, of {len(shapes)} size"
+        + "s" * (len(shapes) > 1)
+    ]
+
+
+def _weak_evidence(report: Report, samples: list[Sample]) -> list[str]:
+    """Almost any module would agree on an output with no numbers in it."""
+    columns = zip(*(sample.expected for sample in samples), strict=True)
+    return [
+        f"output {output.name!r} is {'all NaN' if values[0].numel() else 'empty'} on "
+        "both sides, which shows little; give real inputs with --inputs"
+        for output, values in zip(report.outputs, columns, strict=True)
+        if all(torch.is_tensor(value) and (value != value).all() for value in values)
+    ]
