@@ -12,16 +12,15 @@ import sys
 import threading
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 # What onnxruntime takes and gives only as bytes, with ONNX's code and the dtype.
-_RAW: dict[str, tuple[int, Any]] = {
-    "tensor(bfloat16)": (16, ml_dtypes.bfloat16),
-    "tensor(float8e4m3fn)": (17, ml_dtypes.float8_e4m3fn),
-    "tensor(float8e4m3fnuz)": (18, ml_dtypes.float8_e4m3fnuz),
-    "tensor(float8e5m2)": (19, ml_dtypes.float8_e5m2),
-    "tensor(float8e5m2fnuz)": (20, ml_dtypes.float8_e5m2fnuz),
+_RAW = {
+    "tensor(bfloat16)": (16, "bfloat16"),
+    "tensor(float8e4m3fn)": (17, "float8_e4m3fn"),
+    "tensor(float8e4m3fnuz)": (18, "float8_e4m3fnuz"),
+    "tensor(float8e5m2)": (19, "float8_e5m2"),
+    "tensor(float8e5m2fnuz)": (20, "float8_e5m2fnuz"),
 }
 
 
@@ -99,8 +98,11 @@ def _run(session: Any, names: list[str] | None, feeds: dict[str, Any]) -> Any:
 def _array(value: Any) -> Any:
     if value.data_type() not in _RAW:
         return value.numpy()
+    import ml_dtypes  # it takes longer than all the other imports together
+
+    dtype = getattr(ml_dtypes, _RAW[value.data_type()][1])
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, _RAW[value.data_type()][1]).reshape(value.shape())
+    return np.frombuffer(data, dtype).reshape(value.shape())
 
 
 if __name__ == "__main__":
