@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections import Counter
 
-from model_checks import cache, results
+from model_checks import cache, faults, results
 from model_checks.families import CHECKS
 from model_checks.fitness import command as fitness
 from model_checks.registry import Check
@@ -27,6 +27,8 @@ def main(argv: list[str] | None = None) -> int:
     runner.add_argument("--rebuild", action="store_true", help="ignore cached models")
     trainer = commands.add_parser("fitness", help="train, compile, export and halve")
     fitness.add_arguments(trainer)
+    planter = commands.add_parser("faults", help="see if verify catches planted faults")
+    faults.add_arguments(planter)
     arguments = parser.parse_args(argv)
     checks = sorted(CHECKS.values(), key=lambda check: (check.family, check.name))
 
@@ -37,6 +39,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if arguments.command == "fitness":
         return fitness.main(trainer, arguments)
+    if arguments.command == "faults":
+        return faults.main(planter, arguments)
     if arguments.command == "docs":
         path = cache.CHECKOUT / "docs" / "models.md"
         path.write_text(results.page(checks), encoding="utf-8")

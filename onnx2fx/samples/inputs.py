@@ -43,7 +43,7 @@ def make_inputs(
         arrays = [np.array(each, numpy_dtype(port), order="C") for each in arrays]
         values[port.name] = arrays if is_sequence(port) else arrays[0]
     _fill_lengths(missing, values, style)
-    return {port.name: values[port.name] for port in graph.inputs}
+    return {port.name: values[port.name] for port in graph.inputs} | dict(given)
 
 
 def _table_sizes(graph: Graph) -> dict[str, int]:

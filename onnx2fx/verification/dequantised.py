@@ -1,6 +1,7 @@
 """Judges a dequantised module, which is meant to differ from the quantised model."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def judge_dequantised(reference: Reference, runner: Runner) -> Finding:
     The quantised model saturates outside the range that it was calibrated for.
     """
     far = {port.name: math.inf for port in reference.graph.outputs}
-    for sample in reference.samples:
+    for sample in _samples(reference):
         got = reference.trial(runner, sample).run()
         distances = _distances(reference, sample, got)
         far = {n: min(d, distances[n]) for n, d in far.items() if n in distances}
@@ -48,6 +49,10 @@ def judge_dequantised(reference: Reference, runner: Runner) -> Finding:
         "--dequantize"
     )
     return Finding("approximate", note)
+
+
+def _samples(reference: Reference) -> list[Sample]:
+    return [sample for sample in reference.samples if not sample.changes_defaults]
 
 
 def _distances(
@@ -101,8 +106,8 @@ def _changed_output(reference: Reference, runner: Runner) -> str | None:
     made = reference.translation
     module = instantiate(made.code, made.tensors).to(runner.device)
     train_layers(module, made.training)
-    fresh = Runner(module, made.code, runner.device)
-    for sample in reference.samples:
+    fresh = replace(runner, module=module, code=made.code)
+    for sample in _samples(reference):
         trial = reference.trial(runner, Sample(sample.feeds, fresh.run(sample.feeds)))
         found = trial.differences(got := trial.run())
         for port, difference in zip(reference.graph.outputs, found, strict=True):

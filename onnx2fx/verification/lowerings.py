@@ -26,7 +26,8 @@ def wrongly_lowered(program: Program, feeds: Feeds, matcher: Matcher) -> list[st
     checker = _Checker(module, matcher)
     try:
         with torch.no_grad():
-            checker.run(*map(to_torch, feeds.values()))
+            ports = [*program.model.graph.inputs, *program.optional]
+            checker.run(*(to_torch(feeds.get(port.name)) for port in ports))
     except Exception:
         source = notes(checker.current).origin if checker.current else None
         checker.wrong += source.outputs[:1] if source else []

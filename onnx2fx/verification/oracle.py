@@ -26,6 +26,11 @@ from onnx2fx.verification.windows import expose_shapes, window_fits
 
 Feeds = Mapping[str, Any]
 
+_LACKING = re.compile(
+    r"(?:Op registered for|find an implementation for) (\w+)"
+    r"|(\w+)\(-?\d+\) is not a registered function"
+)
+
 
 def import_onnxruntime() -> ModuleType:
     disable_telemetry()
@@ -142,6 +147,12 @@ def _session(proto: onnx.ModelProto, folder: Path | None) -> Session:
     try:
         return Session(data, folder, torch.get_num_threads())
     except OracleError as error:
+        if lacking := _LACKING.search(str(error)):
+            raise OracleError(
+                f"onnxruntime has no kernel for {lacking[lacking.lastindex or 0]}, so "
+                "there is nothing to compare with. That says nothing about the "
+                f"conversion\n{error}"
+            ) from error
         # onnx is often a release ahead, and stamps every model with its newest format.
         newest = re.search(r"max supported IR version: (\d+)", str(error))
         if not newest or proto.ir_version <= int(newest[1]):

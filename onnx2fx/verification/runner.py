@@ -1,8 +1,10 @@
 """Loads and runs the module under test."""
 
+import inspect
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import decode_source
@@ -26,6 +28,13 @@ class Runner:
     module: nn.Module
     code: str
     device: torch.device
+    optional: Sequence[str] = ()  # the model's inputs that have a default
+
+    def keywords(self, feeds: Feeds) -> dict[str, str]:
+        """What `forward` calls the optional inputs. An older file has none of them."""
+        required = sum(name not in self.optional for name in feeds)
+        names = list(inspect.signature(self.module.forward).parameters)[required:]
+        return dict(zip(self.optional, names, strict=False))
 
     def run(
         self,
@@ -34,13 +43,18 @@ class Runner:
         autograd: bool = False,
     ) -> list[Any]:
         """The outputs, on the CPU."""
-        arguments = [_moved(to_torch(value), self.device) for value in feeds.values()]
+        values = {name: _moved(to_torch(x), self.device) for name, x in feeds.items()}
+        keywords = {
+            self.keywords(feeds).get(name, name): values.pop(name)
+            for name in self.optional
+            if name in values
+        }
         # TensorFloat-32, cuDNN's default, is too coarse for the tolerance.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         precision = exact if self.device.type == "cuda" else nullcontext()
         try:
             with torch.set_grad_enabled(autograd), precision, hook or nullcontext():
-                result = self.module(*arguments)
+                result = self.module(*values.values(), **keywords)
         except Exception as error:
             forward = getattr(type(self.module).forward, "__code__", None)
             reason = _explain(error, forward.co_filename if forward else "")

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from onnx2fx.errors import Error
-from onnx2fx.reader.model import Graph
+from onnx2fx.reader.defaults import optional_inputs
+from onnx2fx.reader.model import Graph, Port
 from onnx2fx.samples.given import Inputs, known_sizes, read_inputs
 from onnx2fx.samples.inputs import Style, make_inputs
 from onnx2fx.samples.sizes import Guess, guesses, resolve, unlike
@@ -43,6 +44,7 @@ class Sample:
     feeds: dict[str, Any]
     expected: list[Any]
     gain: float = 1.0  # how many times the usual range the made-up values have
+    changes_defaults: bool = False
 
 
 def find_samples(
@@ -50,13 +52,19 @@ def find_samples(
 ) -> list[Sample]:
     """The first is the most ordinary. The others vary what the user left open."""
     graph = oracle.model.graph
-    given = read_inputs(graph, inputs)
-    search = _Search(oracle, given, known_sizes(graph, given, dims))
+    optional = optional_inputs(oracle.model)
+    given = read_inputs(replace(graph, inputs=[*graph.inputs, *optional]), inputs)
+    required = {p.name: given[p.name] for p in graph.inputs if p.name in given}
+    search = _Search(oracle, given, known_sizes(graph, required, dims))
     oracle.open()
     first, guess, style = search.first()
     samples = [first]
-    if len(given) == len(graph.inputs):
+    if len(required) == len(graph.inputs):
         return samples
+    if others := _other_defaults(graph, [p for p in optional if p.name not in given]):
+        changed = replace(search, given={**given, **others})
+        found = changed.another([guess], style, first)
+        samples += [replace(each, changes_defaults=True) for each in found]
     varied = replace(style, seed=1, centred=True)
     samples += search.another(unlike(guess), varied, first)
     ranges = _RANGES
@@ -93,7 +101,7 @@ class _Search:
             too_small.append((sample, guess, style))
         if too_small:
             return too_small[0]
-        if len(self.given) == len(self.oracle.model.graph.inputs):
+        if all(port.name in self.given for port in self.oracle.model.graph.inputs):
             raise errors[0]
         raise OracleError(
             f"found no inputs that the model accepts; give them with --inputs or "
@@ -138,6 +146,16 @@ class _Search:
         feeds = self._feeds(guess, style)
         expected, fits = self.oracle.outputs_and_fit(feeds)
         return Sample(feeds, expected, style.gain), fits
+
+
+def _other_defaults(graph: Graph, optional: list[Port]) -> dict[str, Any]:
+    """Only for floats: another integer or flag might not fit the other inputs."""
+    defaults = {port.name: graph.constants[port.name] for port in optional}
+    return {
+        name: (stored.read() * 0.75 + 0.125).numpy()
+        for name, stored in defaults.items()
+        if stored.dtype in (torch.float16, torch.float32, torch.float64)
+    }
 
 
 def _is_worse(value: Any, first: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from onnx2fx.compare import Difference, describe
 from onnx2fx.dequantize import has_quantised_nodes
 from onnx2fx.errors import Error
+from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.verification.dequantised import judge_dequantised
 from onnx2fx.verification.divergence import locate
 from onnx2fx.verification.hooks import Overflow
@@ -26,8 +27,15 @@ _NOT_COMPUTED = Difference(math.inf, False, "not computed")
 
 def verdict(reference: Reference, runner: Runner, find_cause: bool = True) -> Report:
     """The report is on the first sample that fails, or else on the least certain."""
+    optional = [port.name for port in optional_inputs(reference.oracle.model)]
+    runner = replace(runner, optional=optional)
+    samples = [
+        sample
+        for sample in reference.samples
+        if not sample.changes_defaults or runner.keywords(sample.feeds)
+    ]
     reports = []
-    for sample in reference.samples:
+    for sample in samples:
         report = _check(reference, reference.trial(runner, sample), find_cause)
         if report.status == "failed":
             return _noted(report, *_how_it_was_made(reference, sample))
@@ -36,10 +44,10 @@ def verdict(reference: Reference, runner: Runner, find_cause: bool = True) -> Re
             break  # other ranges saturate the quantised model
     report = max(reports, key=lambda each: (not each.ok, each.node_by_node))
     try:
-        runner.run_with_autograd(reference.samples[0].feeds)
+        runner.run_with_autograd(samples[0].feeds)
     except ModuleError as error:
         return _noted(replace(report, status="failed"), f"with autograd on, {error}")
-    tried = reference.samples[: len(reports)]
+    tried = samples[: len(reports)]
     return _noted(report, *_weak_evidence(report, tried), *_coverage(tried))
 
 

@@ -1,0 +1,73 @@
+"""Right conversions that a fixed tolerance, or the smallest size, would fail."""
+
+import numpy as np
+import pytest
+
+import onnx2fx
+from tests.support import parse, randn
+from tests.verification.test_wrong_edits import verified
+
+
+def unlikely():
+    """onnxruntime's sigmoid is about 1e-7 off, however small its result is."""
+    return parse("""g (float[40, 50] x) => (y) <float prior = {-12}> {
+        t = Tanh(x)  logits = Add(t, prior)  y = Sigmoid(logits)
+    }""")
+
+
+def test_an_output_of_tiny_probabilities(tmp_path):
+    report = onnx2fx.verify(unlikely())
+    assert report.outputs[0].error > 1e-3
+    assert report.ok and not report.node_by_node
+    assert verified(unlikely(), tmp_path, "return right(x) * 0.8").ok is False
+
+
+def test_an_output_that_is_zero_but_for_rounding():
+    model = parse("""g (float[40, 50] x) => (y) {
+        t = Tanh(x)  s = Sinh(x)  c = Cosh(x)  q = Div(s, c)  y = Sub(t, q)
+    }""")
+    report = onnx2fx.verify(model, inputs={"x": randn(40, 50)})
+    assert report.outputs[0].error > 0.1
+    assert report.ok
+
+
+def test_float16_weights_behind_float32_ports(tmp_path):
+    layers = " ".join(f"m{i} = MatMul(h{i}, w) h{i + 1} = Relu(m{i})" for i in range(6))
+    model = parse(
+        f"""g (float[30, 32] x) => (y) {{
+            h0 = Cast <to = 10> (x)  {layers}
+            logits = Add(h6, prior)  p = Sigmoid(logits)  y = Cast <to = 1> (p)
+        }}""",
+        w=(randn(32, 32) / 4).astype(np.float16),
+        prior=np.float16([-17]),
+    )
+    assert onnx2fx.verify(model).ok
+    assert verified(model, tmp_path, "return right(x) * 1.1").ok is False
+
+
+@pytest.mark.parametrize("stride", [1, 70], ids=["empty", "part of a window"])
+def test_sizes_leave_a_pool_something(stride):
+    model = parse(f"""g (float[1, 1, h, w] x) => (y) {{
+        p = MaxPool <kernel_shape = [65, 65], strides = [{stride}, {stride}]> (x)
+        y = ReduceSum(p)
+    }}""")
+    report = onnx2fx.verify(model)
+    assert (report.ok, report.inputs) == (True, {"x": "float32 [1, 1, 224, 224]"})
+
+
+def test_a_dequantised_module_may_differ_where_the_model_saturates():
+    model = parse(
+        """g (float[4, 8] x) => (y) <float scale = {0.0011}, int8 zero = {0}> {
+            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+            y = Neg(d)
+        }"""
+    )
+    report = onnx2fx.verify(model, dequantize=True)
+    assert report.outputs[0].error > 1
+    assert report.status == "approximate"
+
+
+def test_an_operator_that_onnxruntime_lacks_is_named():
+    model = parse("g (float[3] x) => (y) { y = Erfc(x) }")
+    with pytest.raises(onnx2fx.Error, match=r"no kernel for Erfc.*says nothing about"):
+        onnx2fx.verify(model)
