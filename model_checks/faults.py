@@ -17,9 +17,9 @@ import torch
 import onnx2fx
 from model_checks.comparisons import TOLERANCE, Outputs, largest_error
 from model_checks.environment import ensure_built
+from model_checks.errors import UnavailableError
 from model_checks.families import CHECKS
 from model_checks.mistakes import mistakes_in
-from model_checks.registry import UnavailableError
 from onnx2fx.options import Options
 from onnx2fx.reader import read
 from onnx2fx.verification.oracle import Feeds, Oracle

@@ -15,7 +15,7 @@ _MASK_FILL = -1e4
 _FEWEST = 16  # items to take a scale from; fewer can all be small by chance
 _NOISE_MARGIN = 4  # a few runs show only about how large the noise can get
 # Functions such as the sigmoid are this exact at best, however small their result.
-ABSOLUTE_ROUNDING = 1e-6
+ABSOLUTE_ROUNDING = 5e-7
 
 
 @dataclass(frozen=True)

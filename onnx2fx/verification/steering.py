@@ -29,6 +29,7 @@ _SAMPLES = 64
 _ROUNDING_SHARE = 0.01  # of quantised numbers may fall on the other side of a step
 _STATE_STEP = 2 / 255  # of a quantised recurrent state, as a share of its scale
 _SUM_ROUNDING = 1e-6  # of a tensor's scale, also in a part where the terms cancel
+_SMALLEST_HALF = 2.0**-24
 # Kernels compute these to a fixed number of places, not of significant digits.
 _SQUASHING = {"Sigmoid", "Elu", "Celu", "Selu", "Softplus", "LogSoftmax", "LSTM", "GRU"}
 
@@ -120,6 +121,7 @@ def _step_tolerances(
     )
     coarse = coarse_values(graph)
     for node in graph.nodes:
+        least = atol + ABSOLUTE_ROUNDING * (node.op in _SQUASHING)
         for name in node.outputs:
             is_wide = name in values and values[name].itemsize >= 4
             may_round = not is_wide or node.op.startswith("Cast") or node.graphs
@@ -127,9 +129,9 @@ def _step_tolerances(
                 # It quantises its state at each time step, where no steering reaches.
                 found[name] = Tolerance(found[name].rtol + _STATE_STEP, atol)
             elif rtol is None and name in coarse and may_round:
-                found[name] = Tolerance(coarse[name], atol + ABSOLUTE_ROUNDING)
-            elif rtol is None and node.op in _SQUASHING:
-                found[name] = replace(usual, atol=atol + ABSOLUTE_ROUNDING)
+                found[name] = Tolerance(coarse[name], least + _SMALLEST_HALF)
+            elif rtol is None:
+                found[name] = replace(usual, atol=least)
     return found
 
 

@@ -223,7 +223,8 @@ def test_a_flipped_step_inside_a_quantised_lstm_is_rounding():
         scale=np.float32([0.004]),
         zero=np.int8([0]),
     )
-    report = onnx2fx.verify(model)
+    x = np.random.default_rng(0).standard_normal((300, 16, 8))
+    report = onnx2fx.verify(model, inputs={"x": x})
     assert report.ok and report.node_by_node
 
 
