@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from onnx2fx.compare import NOT_FINITE, Difference
 from onnx2fx.verification.divergence import downstream, first_missed
-from onnx2fx.verification.lowerings import wrongly_lowered
 from onnx2fx.verification.noise import draws_numbers
 from onnx2fx.verification.reference import Reference
 from onnx2fx.verification.report import Status
@@ -92,7 +91,7 @@ class _Inquiry:
 
     def wrongly_lowered(self, with_draws: bool = False) -> list[str]:
         matcher = self._matcher(steer=True, with_draws=with_draws)
-        return wrongly_lowered(self.reference.program, self.trial.sample.feeds, matcher)
+        return self.reference.lowerings.wrong_values(self.trial.sample.feeds, matcher)
 
     def after_random(self) -> Finding:
         if self.traced.keys() >= set(self.sources):

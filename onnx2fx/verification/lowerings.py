@@ -18,20 +18,24 @@ from onnx2fx.verification.oracle import Feeds, to_torch
 from onnx2fx.verification.steering import Matcher
 
 
-def wrongly_lowered(program: Program, feeds: Feeds, matcher: Matcher) -> list[str]:
-    """The values that come out wrong from onnxruntime's own, in order."""
-    layout = design(program, flat=True)
-    module = graph_module(layout)
-    train_layers(module, layout.training)
-    checker = _Checker(module, matcher)
-    try:
-        with torch.no_grad():
-            ports = [*program.model.graph.inputs, *program.optional]
-            checker.run(*(to_torch(feeds.get(port.name)) for port in ports))
-    except Exception:
-        source = notes(checker.current).origin if checker.current else None
-        checker.wrong += source.outputs[:1] if source else []
-    return checker.wrong
+class Lowerings:
+    def __init__(self, program: Program) -> None:
+        """Uses up `program`."""
+        self.inputs = [*program.model.graph.inputs, *program.optional]
+        layout = design(program, flat=True)
+        self.module = graph_module(layout)
+        train_layers(self.module, layout.training)
+
+    def wrong_values(self, feeds: Feeds, matcher: Matcher) -> list[str]:
+        """Those that come out wrong from onnxruntime's own, in order."""
+        checker = _Checker(self.module, matcher)
+        try:
+            with torch.no_grad():
+                checker.run(*(to_torch(feeds.get(port.name)) for port in self.inputs))
+        except Exception:
+            source = notes(checker.current).origin if checker.current else None
+            checker.wrong += source.outputs[:1] if source else []
+        return checker.wrong
 
 
 class _Checker(fx.Interpreter):

@@ -16,6 +16,7 @@ from onnx2fx.options import Options
 from onnx2fx.pipeline import Translation, to_program, translate
 from onnx2fx.samples.given import Inputs
 from onnx2fx.verification.hooks import Meter
+from onnx2fx.verification.lowerings import Lowerings
 from onnx2fx.verification.oracle import Oracle
 from onnx2fx.verification.precision import RTOL, coarse_values
 from onnx2fx.verification.runner import ModuleError, Runner
@@ -52,6 +53,10 @@ class Reference(ExitStack):
     @cached_property
     def program(self) -> Program:
         return to_program(self.oracle.model, self.settings)
+
+    @cached_property
+    def lowerings(self) -> Lowerings:
+        return Lowerings(to_program(self.oracle.model, self.settings))
 
     @cached_property
     def translation(self) -> Translation:
