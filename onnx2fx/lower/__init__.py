@@ -20,6 +20,7 @@ from onnx2fx.graph.values import Tensor, Value, call, constant
 from onnx2fx.lower.roles import mark_learned
 from onnx2fx.lower.support import check_support
 from onnx2fx.lower.walk import lower_graph
+from onnx2fx.ops.activations import BARE_SLOPES, BareSlopesError
 from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.reader.model import Graph, Model, Port
 
@@ -48,10 +49,11 @@ def _lower(
     optional: list[Port],
     types: Sequence[Info] | None,
     adapt: Callable[..., Any] | None,
+    given_warnings: Sequence[str] = (),
 ) -> Program:
     builder = Builder(fx.Graph())
     builder.adapt = adapt
-    builder.warnings += check_support(model)
+    builder.warnings += [*check_support(model), *given_warnings]
     builder.unread = _unread(model.graph)
     mark_learned(model.graph)
     with builder.activate():
@@ -63,7 +65,10 @@ def _lower(
         for port, given in zip(optional, keywords, strict=True):
             inputs.append(_or_default(given, port.name, model.graph))
         graph = replace(model.graph, inputs=[*model.graph.inputs, *optional])
-        outputs = lower_graph(graph, {}, inputs)
+        try:
+            outputs = lower_graph(graph, {}, inputs)
+        except BareSlopesError:
+            return _lower(model, optional, types, adapt, [BARE_SLOPES])
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
     prune(builder.graph)
     warnings = list(dict.fromkeys(builder.warnings))

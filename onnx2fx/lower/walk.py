@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from onnx2fx.lower import standard
 from onnx2fx.lower.dynamic_layers import dynamic_layer
 from onnx2fx.lower.folding import fold
 from onnx2fx.lower.integer_products import Definitions, scaled_product
+from onnx2fx.lower.operand_shapes import check_calls
+from onnx2fx.lower.operand_types import with_agreeing_dtypes
+from onnx2fx.lower.signatures import check_signature
 from onnx2fx.lower.standard import Inputs
 from onnx2fx.lower.widening import lower_widened
 from onnx2fx.ops import registry
@@ -78,9 +82,11 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
     lowering, result = registry.find(node), NotImplemented
     if lowering and lowering.custom:
         return list(lowering.function(node, inputs))
+    inputs = inputs if node.graphs else with_agreeing_dtypes(node, inputs)
     if (host := _lower_on_host(node, inputs)) is not None:
         return [host]
     if lowering:
+        check_signature(node, inputs)
         attributes = {
             name: Subgraph(value, partial(lower_graph, value, values))
             if isinstance(value, Graph)
@@ -90,7 +96,11 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
         builder = active()
         enclosing = builder.notes
         builder.notes = enclosing.copy(random=True) if lowering.random else enclosing
+        before = len(builder.graph.nodes)
         result = lower_widened(lowering, node, inputs, attributes)
+        if not node.graphs:  # a body's calls were checked as it was lowered
+            count = len(builder.graph.nodes) - before
+            check_calls(list(islice(reversed(builder.graph.nodes), count))[::-1])
         builder.notes = enclosing
     if lowering is None or result is NotImplemented:
         return _lower_body(node, inputs, values)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onnx2fx.errors import InvalidModelError
+from onnx2fx.errors import Error, InvalidModelError
+from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import Operand
 from onnx2fx.graph.nodes import op_name, stored
 from onnx2fx.graph.values import Tensor, call, constant
@@ -19,6 +20,18 @@ from onnx2fx.runtime.activations import hardmax
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632, 1.050701
 _FLOAT_MAX = torch.finfo(torch.float32).max
+
+BARE_SLOPES = (
+    "against ONNX's rules, a PRelu's slope has an item for each channel but no "
+    "trailing axes; every such slope is applied by channel"
+)
+
+
+class BareSlopesError(Error):
+    """Asks to lower the model again with the warning `BARE_SLOPES` given.
+
+    An earlier slope may have fitted both the channels and the width of its input.
+    """
 
 
 @op("Relu", "Softplus", "Softsign", "Mish", "HardSwish")
@@ -100,9 +113,23 @@ def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @op("PRelu", since=7)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """ONNX broadcasts the slope from the last axis; torch's is one per channel."""
+    if x.shape and len(x.shape) > 2 and slope.shape == x.shape[1:2] != (1,):
+        if BARE_SLOPES in active().warnings:
+            return call(F.prelu, x, slope)
+        if _cannot_mean_last_axis(x):
+            raise BareSlopesError(BARE_SLOPES)
     if x.dtype.is_floating_point and _is_per_channel(slope, x):
         return call(F.prelu, x, _as_vector(slope))
     return call(torch.where, x < 0, x * slope, x).like(x)
+
+
+def _cannot_mean_last_axis(x: Tensor) -> bool:
+    """For a slope with one item for each of the channels of `x`."""
+    channels, last = x.dim_at(1), x.dim_at(-1)
+    if not isinstance(channels, int) or isinstance(last, int):
+        return isinstance(channels, int) and last != channels
+    # No fixed slope is meant for the free width of an image.
+    return op_name(x.node).startswith(("conv", "batch_norm", "instance_norm"))
 
 
 @op("PRelu")

@@ -7,7 +7,16 @@ import torch
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Float, Int, Ints, as_host, as_number, fixed, numbers_in
+from onnx2fx.graph.coerce import (
+    Float,
+    Int,
+    Ints,
+    as_host,
+    as_number,
+    as_tensor,
+    fixed,
+    numbers_in,
+)
 from onnx2fx.graph.nodes import DEVICE
 from onnx2fx.graph.scalars import (
     HostList,
@@ -17,7 +26,7 @@ from onnx2fx.graph.scalars import (
     minimum,
     value_of,
 )
-from onnx2fx.graph.values import Tensor, Value, call, info_of
+from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype
@@ -68,6 +77,9 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 def _exact_number(value: Value) -> Any:
     """A float with all its digits, since they decide the length; if whole, an int."""
     number = as_number(value)
+    is_quotient = isinstance(value, Host) and value_of(number) is None
+    if is_quotient and isinstance(number, Scalar):  # a double, which must be rounded
+        return host_call("item", as_tensor(value), dtype=torch.float64)
     if not isinstance(number, float):
         return number
     number = torch.tensor(number, dtype=info_of(value).dtype, device="cpu").item()

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import fx
 
-from onnx2fx.graph import scalars
+from onnx2fx.graph import dims, scalars
 from onnx2fx.graph.coerce import MAX_HOST_ITEMS, Ints, fixed
+from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.scalars import Scalar, host_call, lowest, value_of
 from onnx2fx.graph.values import Host
 from onnx2fx.ops.registry import host_op
@@ -24,6 +25,7 @@ from onnx2fx.reader.model import Node
 _INTEGERS = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.float64)
 _EXACT = 2**24  # whole numbers up to here are exact in float32
+_MAX_ODD_FACTOR = 15
 
 
 def _same_type(x: Host, items: Any) -> Host:
@@ -153,7 +155,31 @@ def whole_arithmetic(*operands: Host, node: Node) -> Host | None:
         return None
     if node.op in ("Add", "Sub") and _may_overflow(*operands):
         return None
-    return _on_whole(_WHOLE_OPS[node.op], *operands)
+    if node.op not in ("Add", "Sub"):
+        return _on_whole(_WHOLE_OPS[node.op], *operands)
+
+    def combine(a: Any, b: Any) -> Any:
+        function = dims.add if node.op == "Add" else dims.sub
+        exact = _stays_exact(function, a, b, operands[0].dtype)
+        return _WHOLE_OPS[node.op](a, b) if exact else None
+
+    return _on_whole(combine, *operands)
+
+
+def _stays_exact(
+    function: Callable[[Dim, Dim], Dim], a: Any, b: Any, dtype: torch.dtype
+) -> bool:
+    """Whether float32 needn't round the result, for sizes up to about a million."""
+    left, right = value_of(a), value_of(b)
+    if dtype != torch.float32 or left is None or right is None:
+        return True
+    result = function(left, right)
+    terms = result.terms if isinstance(result, Sym) else (((), result),)
+    # A float holds the factors of 2 in its exponent.
+    return all(
+        abs(n) // (n & -n) <= _MAX_ODD_FACTOR if atoms else abs(n) <= _EXACT // 2
+        for atoms, n in terms
+    )
 
 
 @host_op("Mul")
@@ -163,12 +189,13 @@ def mul(a: Host, b: Host) -> Host | None:
         if (x := _whole(x, a.dtype)) is None:
             return None
         if (whole := _whole(y, a.dtype)) is not None:
-            return x * whole
+            return x * whole if _stays_exact(dims.mul, x, whole, a.dtype) else None
         if not isinstance(y, float) or not math.isfinite(y):
             return None
         numerator, denominator = y.as_integer_ratio()
         small = max(abs(numerator), denominator) <= 256
-        return x * numerator / denominator if small else None
+        exact = small and _stays_exact(dims.mul, x, numerator, a.dtype)
+        return x * numerator / denominator if exact else None
 
     return None if _may_overflow(a, b) else _each(multiply, a, b)
 

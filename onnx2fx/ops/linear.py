@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
+from onnx2fx.graph.builder import active
 from onnx2fx.graph.dims import Dim
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.values import Tensor, call, constant
@@ -41,6 +42,11 @@ def gemm(
     broadcast: int = 0,
     node: Node,
 ) -> Tensor:
+    if not transA and _is_feature_map(a, b.dim_at(-1 if transB else 0)):
+        active().warnings.append(
+            "against ONNX's rules, a Gemm takes a feature map, which is flattened first"
+        )
+        a = a.flatten(1)
     if transA and a.rank != 1:
         a = (
             a.transpose(-2, -1)
@@ -63,6 +69,16 @@ def gemm(
         wide = torch.promote_types(y.dtype, c.dtype)
         y = y.to(wide) + c.to(wide)
     return y.to(a.dtype)
+
+
+def _is_feature_map(x: Tensor, features: Dim | None) -> bool:
+    """Caffe's products take all axes but the batch as the features."""
+    if x.shape is None or len(x.shape) <= 2:
+        return False
+    last = x.shape[-1]
+    if isinstance(last, int) and isinstance(features, int):
+        return last != features
+    return len(x.shape) > 3 and isinstance(x.shape[1], int) and x.shape[1] > 1
 
 
 def _transposed(weight: Tensor, node: Node) -> Tensor:
@@ -147,6 +163,9 @@ def _einsum_shape(equation: str, operands: tuple[Tensor, ...]) -> list[Dim] | No
         rest = operand.shape
         for label in term:
             count = spare if label == "." else 1
+            pairs = zip(sizes.get(label, ())[::-1], rest[:count][::-1], strict=False)
+            if any(len({*(dims.static(pair) or ())} - {1}) > 1 for pair in pairs):
+                raise InvalidModelError(f"the sizes for the label {label!r} differ")
             sizes[label] = dims.broadcast_shapes([sizes.get(label, ()), rest[:count]])
             rest = rest[count:]
     if unknown := set(right) - sizes.keys() - {"."}:

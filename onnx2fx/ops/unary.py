@@ -9,11 +9,11 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
 
-_FUNCTIONS = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erfc Exp Expm1 Floor
+FUNCTIONS = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erfc Exp Expm1 Floor
     IsNaN Log Log1p Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh""".split()
 
 
-@op(*_FUNCTIONS)
+@op(*FUNCTIONS)
 def same_name(x: Tensor, *, node: Node) -> Tensor:
     return call(getattr(torch, node.op.lower()), x)
 

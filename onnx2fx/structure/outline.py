@@ -158,10 +158,15 @@ class _Writer:
             )
 
     def local(self, outer: fx.Node) -> fx.Node:
-        key = _identity(outer)
-        if key not in self.copies:
-            self.copies[key] = self._copy(outer, self.block.graph, self.local)
-        return self.copies[key]
+        def lacking(node: fx.Node) -> list[fx.Node]:
+            return [n for n in node.all_input_nodes if _identity(n) not in self.copies]
+
+        # Operands first, since a chain of sizes may be longer than Python's stack.
+        if _identity(outer) not in self.copies:
+            for node in depth_first([outer], lacking):
+                if (key := _identity(node)) not in self.copies:
+                    self.copies[key] = self._copy(node, self.block.graph, self.local)
+        return self.copies[_identity(outer)]
 
     def add_call(self, child: Block) -> None:
         graph = self.block.graph

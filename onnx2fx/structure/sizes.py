@@ -71,7 +71,7 @@ class _Reader:
         )
 
     def _serve(self, user: fx.Node, size: fx.Node) -> None:
-        key = info(size).value or size
+        key = _key(size)
         local = None if key in self.passed else self._find(size)
         if local is None and self.inside.intersection(self.flow.needs[size]):
             local = self.made[key] = self._fetch(size)
@@ -99,32 +99,31 @@ class _Reader:
                 self._serve(copy, operand)
         return copy
 
-    def _find(self, size: fx.Node) -> fx.Node | None:
-        value = info(size).value
-        key = value or size
-        if key not in self.made:
+    def _find(self, wanted: fx.Node) -> fx.Node | None:
+        """Keeps its own stack, since a chain of sizes may be longer than Python's."""
+        pending, lacking = [wanted], set[fx.Node]()
+        while pending:
+            size = pending.pop()
+            key, value = _key(size), info(size).value
+            if key in self.made:
+                continue
+            operands = [] if op_name(size) == "size" else size.all_input_nodes
+            missing = next((n for n in operands if _key(n) not in self.made), None)
             if value in self.arguments:
                 self.made[key] = self._read(size, *self.arguments[value])
-            elif op_name(size) != "size" and (operands := self._operands(size)):
-                self.made[key] = self._copy(size, operands)
+            elif missing and missing not in lacking:
+                pending += [size, missing]
+            elif operands and not missing:
+                args = fx.map_arg(size.args, lambda n: self.made[_key(n)])
+                self.made[key] = self._add(size, size.op, size.target, args)
             elif value in self.locals:
                 self.made[key] = self._read(size, *self.locals[value])
-        return self.made.get(key)
-
-    def _operands(self, size: fx.Node) -> dict[fx.Node, fx.Node] | None:
-        found = {}
-        for operand in size.all_input_nodes:
-            if (local := self._find(operand)) is None:
-                return None
-            found[operand] = local
-        return found
+            else:
+                lacking.add(size)
+        return self.made.get(_key(wanted))
 
     def _read(self, size: fx.Node, tensor: fx.Node, axis: int) -> fx.Node:
         return self._add(size, "call_method", "size", (tensor, axis))
-
-    def _copy(self, size: fx.Node, operands: dict[fx.Node, fx.Node]) -> fx.Node:
-        args = fx.map_arg(size.args, operands.__getitem__)
-        return self._add(size, size.op, size.target, args)
 
     def _add(self, like: fx.Node, op: str, target: Any, args: Any) -> fx.Node:
         # Its place in this graph doesn't matter: outlining copies it on demand.
@@ -135,3 +134,7 @@ class _Reader:
         self.flow.needs[node] = self.flow.needs[like]
         self.homes[node] = self.call
         return node
+
+
+def _key(size: fx.Node) -> object:
+    return info(size).value or size

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
+from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import numbers_in
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.values import Tensor, call, constant
@@ -81,13 +82,24 @@ def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
 
 @op("ArrayFeatureExtractor", domain=DOMAIN)
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
-    if indices.rank != 1:
-        stored = indices.stored
-        indices = constant(stored.flattened) if stored else indices.flatten()
-    picked = gather(x, indices, axis=-1)
+    if x.stored and x.rank == 1:  # a classifier's labels
+        x.stored.is_buffer = not x.stored.learned
+    picked = gather(x, _as_vector(indices), axis=-1)
     if x.rank is None:
         return call(torch.atleast_2d, picked).typed(x.dtype)
     return picked.unsqueeze(0) if x.rank == 1 else picked
+
+
+def _as_vector(indices: Tensor) -> Tensor:
+    if indices.rank == 1:
+        return indices
+    if indices.stored:
+        return constant(indices.stored.flattened)
+    node = indices.node
+    if op_name(node) == "argmax" and indices.rank == 2 and node.kwargs.get("keepdim"):
+        best = Tensor(node.all_input_nodes[0]).argmax(dim=node.kwargs["dim"])
+        return best.typed(torch.int64, [dims.product(indices.shape or ())])
+    return indices.flatten()
 
 
 @op("FeatureVectorizer", domain=DOMAIN)
