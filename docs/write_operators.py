@@ -36,7 +36,35 @@ see [custom operators](custom-ops.md).
 | uint16, uint32, uint64 and 8-bit floats | Compute in a dtype that torch has kernels for, and convert back |
 | int32 or int64 input to ReduceL2, ReduceLogSum, ReduceLogSumExp, Erf or Shrink, or raised to a float | Computes in float64, which Apple's GPUs lack |
 | Einsum of integers | Runs on the CPU |
+| float32 arithmetic on sizes | Stays in Python numbers while the constants are simple, such as `height * 0.75`. That is exact for sizes, and products of sizes, up to 2²⁰ |
 | float16 | Rounds after each operator. onnxruntime's CPU kernels often keep float32 in between |
+
+## Old exports
+
+The experimental operators that the standard has dropped, such as ImageScaler and Crop,
+convert; the tables below list them. These files break ONNX's rules, and convert with a
+warning because their meaning is evident.
+
+| Case | What the generated module does |
+|---|---|
+| Gemm on a feature map | Flattens all axes but the batch, as Caffe did |
+| PRelu with a slope for each channel and no trailing axes, as MXNet wrote it | If one such slope can't be meant for the last axis, applies all of them by channel |
+| Integers beside floats in arithmetic, a comparison, Where or Concat; integers of two widths; a single number of another dtype | Casts them as PyTorch would |
+| A number where a bool belongs | Takes all but 0 as true |
+
+## scikit-learn's models
+
+| `ai.onnx.ml` | In the generated module |
+|---|---|
+| LinearClassifier, LinearRegressor | An `nn.Linear`, which trains. A `post_transform` of a single score is refused, since runtimes disagree on it |
+| The constants of Scaler, Imputer and the encoders; class labels | Buffers |
+| ZipMap | A matrix with a column for each label, in place of a list of dictionaries. The file's docstring lists the labels |
+| OneHotEncoder with `zeros=0` | Raises `ValueError` for an unknown category. The test breaks the graph under `torch.compile` |
+
+A classifier whose labels are text is refused, because its label output is a tensor of
+strings. Keep only its scores, with
+`onnx.utils.extract_model("in.onnx", "out.onnx", ["X"], ["output_probability"])`, and
+convert that. The docstring then names the columns, and `argmax(dim=1)` picks one.
 
 ## Where a valid model raises an error
 
@@ -64,6 +92,8 @@ module runs.
 | A pool with `dilations` and `SAME` padding | Pads for the dilated window | Pads for the undilated one, so its result is smaller |
 | Resize by a scale that leaves a size unchanged, such as 1.2 on 3 pixels | Samples at the scaled positions | May copy the axis |
 | Slice with a negative step, up to the largest integer | Is empty | Runs to the first element |
+| LabelEncoder with a key of NaN, before version 4 | Finds it | Gives the default |
+| A linear model with `post_transform="PROBIT"` | Is exact | Approximates it |
 | NonZero of a scalar | Has no rows | Has one |
 
 In these, the module follows onnxruntime instead of the standard's text.
@@ -84,6 +114,7 @@ The standard leaves these open.
 | AffineGrid with `align_corners` on an axis of size 1 | Is refused. If the size comes at run time, torch warns and uses 0 | Uses 1 |
 | A pool with `SAME` padding whose stride is so much longer than its window that the first pad may be negative | Is refused | Moves the windows, or raises an error |
 | ReduceMean of nothing | NaN | 0 |
+| LinearClassifier with two labels and one score `s` | `[1 - s, s]` | The same. onnx's reference evaluator gives `[-s, s]` |
 | Sign of NaN | 0 | NaN |
 | ArgMax with a NaN | Picks the NaN | May skip it |
 | Pow of minus infinity to a fixed 0.5 | NaN | Infinity |

@@ -62,9 +62,10 @@ def shapes_text(*shapes: Shape) -> str:
 
 
 def _one_dtype(*values: Any) -> None:
-    found = (info(value).dtype for value in values if isinstance(value, fx.Node))
+    """Integers may differ: a helper multiplies them, and this call only infers."""
+    found = [info(value).dtype for value in values if isinstance(value, fx.Node)]
     names = dict.fromkeys(str(d).removeprefix("torch.") for d in found if d)
-    if len(names) > 1:
+    if len(names) > 1 and any(d and d.is_floating_point for d in found):
         raise InvalidModelError(f"can't multiply {' by '.join(names)}")
 
 
