@@ -129,7 +129,7 @@ _define("clone contiguous", Trait.COPY | Trait.UNARY | Trait.KEEPS_TYPE)
 _define(
     """neg invert abs sign ceil floor round trunc reciprocal sqrt rsqrt exp expm1 log
     log1p erf sin cos tan asin acos atan sinh cosh asinh acosh atanh square softsign
-    nan_to_num dropout""",
+    erfc nan_to_num dropout""",
     Trait.UNARY | Trait.KEEPS_TYPE,
 )
 _define(

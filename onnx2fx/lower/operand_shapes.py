@@ -12,8 +12,8 @@ from torch import fx
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph import dims
 from onnx2fx.graph.dims import Dim, Shape
-from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.nodes import info, op_name, stored
+from onnx2fx.graph.ops import Trait, names_with
 
 Check = Callable[..., None]
 _CHECKS: dict[str, Check] = {}
@@ -82,7 +82,7 @@ def _one_each(count: Dim, what: str, *vectors: Any) -> None:
             )
 
 
-@_checks(*ARITHMETIC, *COMPARISONS, "where", "masked_fill")
+@_checks(*names_with(Trait.BROADCASTS))
 def _elementwise(*args: Any, **kwargs: Any) -> None:
     shapes = _shapes([*args, *kwargs.values()])
     if len(shapes) > 1 and cannot_broadcast(shapes):
