@@ -1,6 +1,6 @@
 """Tells the numbers that a person or a formula wrote from those that training left.
 
-The lists are short enough that a random float32 is in them about once in a thousand.
+The lists are short, and shorter for half precision, so that chance seldom meets them.
 """
 
 import math
@@ -33,11 +33,20 @@ def precision(values: torch.Tensor) -> torch.dtype:
 
 
 def is_famous(values: torch.Tensor) -> bool:
-    """Whether all are constants such as pi, 1/sqrt(64) or ImageNet's statistics."""
-    is_half = values.dtype.itemsize == 2
-    return bool(
-        _among(values, _famous(), values.dtype if is_half else _CUT_SHORT).all()
-    )
+    """Whether all are constants such as pi, 1/sqrt(32) or ImageNet's statistics."""
+    if values.dtype.itemsize > 2:
+        return bool(_among(values, _famous(), _CUT_SHORT).all())
+    known = _famous() if values.numel() > 2 else _commonest()
+    return bool(_among(values, known, values.dtype).all())
+
+
+def is_attention_scale(value: torch.Tensor) -> bool:
+    """Whether it is the square root or fourth root of a head's size, or the inverse."""
+    is_half = value.dtype.itemsize == 2
+    tolerance = value.dtype if is_half else _CUT_SHORT
+    sizes = range(4, 257, 4) if is_half else range(2, 513)
+    roots = (size**power for size in sizes for power in (0.5, 0.25))
+    return bool(_among(value, _with_inverses(roots), tolerance).all())
 
 
 def is_round(values: torch.Tensor) -> bool:
@@ -51,7 +60,7 @@ def is_round(values: torch.Tensor) -> bool:
         if dtype == torch.float32:
             found |= _among(values, _derived(), _ROUNDING)
         else:
-            found |= _among(values, _famous(), dtype)
+            found |= _among(values, _commonest(), dtype)
     return bool(found.all())
 
 
@@ -77,6 +86,12 @@ def _image_statistics() -> Iterator[float]:
     for means, deviations in zip(_MEANS, _DEVIATIONS, strict=True):
         for mean, deviation in zip(means, deviations, strict=True):
             yield from (mean, deviation, mean / deviation, mean * 255, deviation * 255)
+
+
+@cache
+def _commonest() -> np.ndarray:
+    numbers = [*_GELU, math.sqrt(0.5), math.sqrt(2), math.sqrt(2 / math.pi), math.pi]
+    return np.unique([*numbers, 2 * math.pi, 1 / 3, 1 / 6, 1 / 127.5, 1 / 255])
 
 
 @cache

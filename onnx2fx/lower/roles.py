@@ -9,7 +9,7 @@ import re
 from collections import Counter
 
 from onnx2fx.lower import numbers, tables
-from onnx2fx.lower.uses import Uses
+from onnx2fx.lower.uses import Uses, is_quantised
 from onnx2fx.reader.model import Graph
 from onnx2fx.reader.stored import Stored
 
@@ -65,7 +65,7 @@ class _Roles:
     def __init__(self, uses: Uses) -> None:
         self.uses = uses
         self.repeats = Counter[float]()
-        self.quantised = any(s.dtype.itemsize == 1 for s in uses.constants.values())
+        self.quantised = any(map(is_quantised, uses.constants.values()))
 
     def mark(self, name: str, stored: Stored) -> None:
         uses, stored.learned, stored.is_buffer = self.uses, False, False
@@ -89,7 +89,8 @@ class _Roles:
             return True
         if _STATISTIC_NAME.search(stored.name) or uses.scales_integers(name):
             return True
-        if stored.numel > 1 and uses.is_under_root(name):
+        is_variance = uses.is_under_root(name) and not uses.scales_or_shifts(name)
+        if stored.numel > 1 and is_variance:
             return True
         # A quantiser names each scale like its zero point.
         sibling = f"{name.removesuffix('_scale')}_zero_point"
@@ -105,7 +106,10 @@ class _Roles:
             return tables.is_regular(stored)
         if self.uses.is_under_root(name) or self.uses.meets_only_sizes(name):
             return True
-        return numbers.is_famous(stored.read())
+        value = stored.read()
+        if self.uses.scales_scores(name) and numbers.is_attention_scale(value):
+            return True
+        return numbers.is_famous(value)
 
     def _is_plain(self, stored: Stored) -> bool:
         """Whether it has values that a person would type, and training not leave."""

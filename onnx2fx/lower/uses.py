@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
+import torch
 from onnx import TensorProto
 
 from onnx2fx.reader.model import Graph, Node
@@ -150,13 +151,27 @@ class Uses:
             for user, _ in self.of(node.outputs[0])
         )
 
+    def scales_scores(self, name: str) -> bool:
+        """Whether it scales an operand or the result of a product of activations."""
+        products = [
+            self.producers.get(self._behind_views(other))
+            for other in self._partners(name, {"Mul", "Div"})
+        ]
+        for node, _ in self.of(name):
+            if node.op in ("Mul", "Div") and node.outputs:
+                products += [user for user, _ in self.of(node.outputs[0])]
+        return any(
+            node and node.op in ("MatMul", "Einsum") and self.data >= {*node.inputs}
+            for node in products
+        )
+
     def scales_integers(self, name: str) -> bool:
         """Whether it turns quantised values back into floats."""
         for other in map(self._behind_views, self._partners(name, {"Mul"})):
             node, stored = self.producers.get(other), self.constants.get(other)
             if node and node.op in _INTEGER_PRODUCTS:
                 return True
-            if stored and stored.dtype.itemsize == 1:
+            if stored and is_quantised(stored):
                 return True
         return False
 
@@ -192,6 +207,10 @@ class Uses:
         if node.op == "Conv" or (node.op == "Gemm" and node.attributes.get("transB")):
             return weight.shape[0]
         return weight.shape[-1] if node.op in ("MatMul", "Gemm") else None
+
+
+def is_quantised(stored: Stored) -> bool:
+    return stored.dtype.itemsize == 1 and stored.dtype != torch.bool
 
 
 def _is_smooth(node: Node) -> bool:

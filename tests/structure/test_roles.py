@@ -116,6 +116,22 @@ def test_half_precision(store):
         assert learned_items(store(applied(values, "c", dtype="f2"))) == count
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_an_attention_scale_is_fixed_and_fuses(dtype):
+    kind = {"f4": "float", "f2": "float16"}[dtype]
+    text = f"""g ({kind}[1, 2, 5, 20] q, {kind}[1, 2, 20, 5] k) => (y) {{
+        p = MatMul (q, k)  s = Mul (p, c)  a = Softmax (s)  y = MatMul (a, q) }}"""
+    code = code_of(parse(text, c=np.array(20**-0.5, dtype)))
+    assert "scaled_dot_product_attention" in code and "Parameter" not in code
+
+
+def test_a_boolean_mask_makes_no_quantisation_scale():
+    text = """g (float[N, 3] x) => (y) {
+        m = Cast <to = 1> (flags)  w = Mul (m, bn1_scale)  y = Mul (x, w) }"""
+    model = parse(text, flags=np.array([True, False, True]), bn1_scale=randn(3))
+    assert learned_items(model) == 3
+
+
 def test_few_random_numbers_pass_for_round():
     values = torch.randn(2000, generator=torch.Generator().manual_seed(0))
     assert sum(numbers.is_round(x) or numbers.is_famous(x) for x in values) <= 8
