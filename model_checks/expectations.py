@@ -1,5 +1,6 @@
 """What a check may ask of the generated file, besides the right outputs."""
 
+import math
 import os
 import re
 import runpy
@@ -15,6 +16,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from model_checks.toolkit.fetch import hub_file
+
+_IN_GELU = (0.5**0.5, 2**0.5, (2 / math.pi) ** 0.5, 0.044715)
 
 
 @dataclass
@@ -81,6 +84,37 @@ def parameters(count: int) -> Expectation:
     def expectation(generated: Generated) -> str | None:
         found = sum(p.numel() for p in generated.module.parameters())
         return None if found == count else f"{found:,} parameters, not {count:,}"
+
+    return expectation
+
+
+def nothing_frozen(generated: Generated) -> str | None:
+    """For a model with no fixed table: no weight is a buffer, or a printed number."""
+    frozen = [
+        name
+        for name, buffer in generated.module.named_buffers()
+        if buffer.is_floating_point()
+        and buffer.any()
+        and not name.endswith(("running_mean", "running_var"))
+    ]
+    frozen += [
+        number
+        for number in re.findall(r"\b\d+\.\d{5,}(?:e-\d+)?", generated.code)
+        if not any(math.isclose(float(number), c, rel_tol=1e-6) for c in _IN_GELU)
+    ]
+    return f"{len(frozen)} weights are frozen, such as {frozen[0]}" if frozen else None
+
+
+def fixed(what: str, size: int) -> Expectation:
+    """A table stays a buffer. It is known by an axis of a size that no weight has."""
+
+    def expectation(generated: Generated) -> str | None:
+        for name, parameter in generated.module.named_parameters():
+            if size in parameter.shape:
+                return f"{name} is a parameter, but holds {what}"
+        if not any(size in buffer.shape for buffer in generated.module.buffers()):
+            return f"no buffer holds {what}"
+        return None
 
     return expectation
 

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from model_checks.expectations import fixed
 from model_checks.registry import Origin, check
 from model_checks.toolkit.export import TEXT, export
 from model_checks.toolkit.fetch import pretrained
@@ -95,7 +96,7 @@ def same_greedy_tokens(generated):
     return None if got == wanted else f"it generates {got}, not {wanted}"
 
 
-@check("smollm2_135m", SMOLLM, same_greedy_tokens)
+@check("smollm2_135m", SMOLLM, same_greedy_tokens, fixed("the rotary frequencies", 32))
 def smollm(path):
     """One graph for the prompt and for each step. The first feed has an empty cache."""
     import transformers as tf

@@ -7,6 +7,7 @@ import onnx
 import torch
 
 from model_checks.comparisons import Comparison, largest_error
+from model_checks.expectations import fixed, nothing_frozen
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import sigmoid_as_exp
 from model_checks.toolkit.export import BATCH, IMAGE, export, positional
@@ -38,14 +39,14 @@ FACENET = Origin(
 HALF = Comparison(largest_error, 0.01, "float16")
 
 
-@check("face_detector_640", ULTRA_LIGHT, quick=True)
+@check("face_detector_640", ULTRA_LIGHT, fixed("the priors", 17640), quick=True)
 def face_detector(path):
     """Opset 9, with no node names, and with its weights listed as inputs."""
     shutil.copyfile(local_file("face_detector_640.onnx"), path)
     return [{"input": scenery(1, 480, 640) * 2 - 1}]
 
 
-@check("yunet_320", YUNET, quick=True)
+@check("yunet_320", YUNET, nothing_frozen, quick=True)
 def yunet(path):
     """The second picture is nearly black, so its probabilities are all tiny."""
     shutil.copyfile(local_file("yunet_320.onnx"), path)

@@ -1,6 +1,7 @@
 """Keras 3 through tf2onnx, and what other tools make of those files."""
 
 from model_checks.comparisons import Comparison, largest_difference
+from model_checks.expectations import nothing_frozen
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import erfc_as_erf
 from model_checks.toolkit.elsewhere import export_elsewhere
@@ -15,24 +16,24 @@ ONE_STEP = Comparison(
 )
 
 
-@check("keras_mobilenetv2", KERAS, net="mobilenetv2")
-@check("keras_resnet50", KERAS, net="resnet50")
-@check("keras_unet", KERAS, net="unet")
-@check("keras_bilstm_text", KERAS, net="bilstm_text")
-@check("keras_masked_lstm", KERAS, net="masked_lstm")
-@check("keras_conv_gru", KERAS, net="conv_gru")
+@check("keras_mobilenetv2", KERAS, nothing_frozen, net="mobilenetv2")
+@check("keras_resnet50", KERAS, nothing_frozen, net="resnet50")
+@check("keras_unet", KERAS, nothing_frozen, net="unet")
+@check("keras_bilstm_text", KERAS, nothing_frozen, net="bilstm_text")
+@check("keras_masked_lstm", KERAS, nothing_frozen, net="masked_lstm")
+@check("keras_conv_gru", KERAS, nothing_frozen, net="conv_gru")
 def keras(path, net):
     return export_elsewhere(path, KERAS, "keras_nets", net)
 
 
-@check("keras_transformer", KERAS)
+@check("keras_transformer", KERAS, nothing_frozen)
 def keras_transformer(path):
     feeds = keras(path, "transformer")
     erfc_as_erf(path, path.with_name("oracle.onnx"))
     return feeds
 
 
-@check("keras_transformer_erf", KERAS, base="keras_transformer")
+@check("keras_transformer_erf", KERAS, nothing_frozen, base="keras_transformer")
 def keras_transformer_erf(path, base):
     erfc_as_erf(base / "model.onnx", path)
     return saved_feeds(base)

@@ -11,6 +11,7 @@ from model_checks.comparisons import (
     rms_error,
     spectrogram_error,
 )
+from model_checks.expectations import fixed
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import cut_at
 from model_checks.toolkit.export import BATCH, TEXT, export
@@ -118,7 +119,7 @@ def gtcrn(path):
     return [{name: torch.rand(shape) for name, shape in shapes.items()}]
 
 
-@check("whisper_tiny", WHISPER)
+@check("whisper_tiny", WHISPER, fixed("the sinusoidal table", 1500))
 def whisper(path):
     """The encoder and the decoder in one graph, with no cache."""
     import transformers as tf

@@ -11,6 +11,7 @@ from model_checks.comparisons import (
 )
 from model_checks.expectations import (
     at_most,
+    fixed,
 )
 from model_checks.registry import Origin, check
 from model_checks.toolkit.export import IMAGE, export, positional
@@ -28,6 +29,8 @@ YOLOV5 = Origin(
     packages="yolov5==7.0.14 ultralytics==8.4.190",
 )
 
+ANCHORS = fixed("the anchors", 40**2 + 20**2 + 10**2)
+
 
 def has_nms(generated):
     ops = {node.op_type for node in onnx.load(generated.source).graph.node}
@@ -35,7 +38,7 @@ def has_nms(generated):
 
 
 @check("yolov5nu", ULTRALYTICS, config="yolov5n.yaml")
-@check("yolov8n", ULTRALYTICS, at_most(300), config="yolov8n.yaml")
+@check("yolov8n", ULTRALYTICS, at_most(300), ANCHORS, config="yolov8n.yaml")
 @check(
     "yolov8n_nms",
     ULTRALYTICS,

@@ -17,7 +17,7 @@ from model_checks.comparisons import (
     largest_error,
     length_error,
 )
-from model_checks.expectations import at_most
+from model_checks.expectations import Generated, at_most, fixed, nothing_frozen
 from model_checks.families import CHECKS
 from model_checks.families.keras import ONE_STEP
 from model_checks.registry import Origin, check
@@ -69,6 +69,42 @@ def test_a_loose_comparison_does_not_excuse_the_other_forms():
     found = problems_of_noise(compare=Comparison(length_error))
     assert "error is over" not in found
     assert "--flat differs" in found and "to_fx differs" in found
+
+
+def generated_with(tmp_path, statement):
+    (tmp_path / "model.py").write_text(
+        "import torch\nfrom torch import nn\n\n"
+        f"def load():\n    m = nn.BatchNorm1d(3)\n    {statement}\n    return m\n"
+    )
+    return Generated(tmp_path / "model.onnx", tmp_path / "model.py")
+
+
+@pytest.mark.parametrize(
+    ("statement", "frozen"),
+    [
+        ("m.shift = nn.Buffer(torch.rand(3))", True),
+        ("m.shift = -0.14967325", True),
+        ("m.state = nn.Buffer(torch.zeros(3))", False),
+        ("m.scale, m.eps = 0.70710677, 0.001", False),
+    ],
+)
+def test_a_frozen_weight_is_noticed(tmp_path, statement, frozen):
+    assert bool(nothing_frozen(generated_with(tmp_path, statement))) == frozen
+
+
+@pytest.mark.parametrize(
+    ("statement", "problem"),
+    [
+        ("m.grid = nn.Buffer(torch.ones(2, 7))", None),
+        (
+            "m.grid = nn.Parameter(torch.ones(2, 7))",
+            "grid is a parameter, but holds it",
+        ),
+        ("pass", "no buffer holds it"),
+    ],
+)
+def test_a_table_that_trains_is_noticed(tmp_path, statement, problem):
+    assert fixed("it", 7)(generated_with(tmp_path, statement)) == problem
 
 
 def test_the_quick_tier_needs_no_other_environment():
