@@ -16,6 +16,7 @@ from onnx2fx.passes import passes
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
+from onnx2fx.reliance import requirements
 from onnx2fx.rules.runner import run
 from onnx2fx.structure import design
 
@@ -68,7 +69,9 @@ def to_program(model: Model, options: Options, **debugging: Any) -> Program:
         run(program, passes(options), **debugging)
         return program
 
-    return free_batch(model, finish) if options.free_batch else finish(lower(model))
+    program = free_batch(model, finish) if options.free_batch else finish(lower(model))
+    program.required = requirements(program)
+    return program
 
 
 @_collecting_seldom()

@@ -8,7 +8,9 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from onnx2fx.graph.nodes import placeholders
 from onnx2fx.graph.requirements import (
+    Between,
     Dtype,
+    Product,
     Rank,
     Remainder,
     Requirement,
@@ -20,15 +22,9 @@ from onnx2fx.graph.requirements import (
 def check_lines(required: Iterable[Requirement], names: Sequence[str]) -> Iterator[str]:
     """One statement to a line. `names` are the parameters of `forward`."""
     for each in required:
-        x = names[each.input]
-        error, found = "ValueError", f"{x}.shape"
-        if isinstance(each, Dtype):
-            error, found = "TypeError", f"{x}.dtype"
-        message = f'f"{_demand(each, names)}, not {{{found}}}"'
-        if isinstance(each, Dtype) and not each.wanted:
-            message = f'"{_demand(each, names)}"'
+        error = "TypeError" if isinstance(each, Dtype) else "ValueError"
         yield f"if {_breach(each, names)}:"
-        yield f"    raise {error}({message})"
+        yield f"    raise {error}({_demand(each, names)!r})"
 
 
 def add_assertions(graph: fx.Graph, required: Iterable[Requirement]) -> None:
@@ -60,6 +56,12 @@ def _breach(required: Requirement, names: Sequence[str]) -> str:
             return f"{x}.ndim == {len(shape)} and " + (
                 f"({test})" if tests[1:] else test
             )
+        case Product(_, rank, _, _, total):
+            return f"{x}.ndim == {rank} and {_span(required, x)}.numel() != {total}"
+        case Between(_, axis, 0, high):
+            return f"{x}.shape[{axis}] > {high}"
+        case Between(_, axis, low, high):
+            return f"not {low} <= {x}.shape[{axis}] <= {high}"
         case Remainder(_, axes, divisor, remainder):
             unlike = f" != {remainder}" if remainder else ""
             return " or ".join(f"{x}.shape[{a}] % {divisor}{unlike}" for a in axes)
@@ -71,16 +73,28 @@ def _breach(required: Requirement, names: Sequence[str]) -> str:
             return f"{x}.dtype {'!=' if wanted else '=='} {dtype}"
 
 
+def _span(product: Product, x: str) -> str:
+    stop = product.stop if product.stop < product.rank else ""
+    return f"{x}.shape[{product.start or ''}:{stop}]"
+
+
 def _demand(required: Requirement, names: Sequence[str]) -> str:
     x = names[required.input]
     match required:
         case Sizes(_, shape):
             sizes = ", ".join("*" if size is None else str(size) for size in shape)
             return f"{x} must have shape [{sizes}]"
+        case Product(total=total):
+            return f"{_span(required, x)} must multiply to {total}"
+        case Between(_, axis, low, high):
+            sizes = f"{low} to {high}" if low else f"at most {high}"
+            return f"{x}.shape[{axis}] must be {sizes}"
         case Remainder(_, axes, divisor, remainder):
-            size = f"{divisor}n" + (f" + {remainder}" if remainder else "")
-            noun, listed = "axes" if axes[1:] else "axis", " and ".join(map(str, axes))
-            return f"{x} must have size {size} on {noun} {listed}"
+            size = f"a multiple of {divisor}" + (
+                f", plus {remainder}" if remainder else ""
+            )
+            listed = " and ".join(f"{x}.shape[{axis}]" for axis in axes)
+            return f"{listed} must be {size}"
         case Rank(_, 0):
             return f"{x} must be one number"
         case Rank(_, rank):

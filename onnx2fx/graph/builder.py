@@ -15,6 +15,7 @@ from onnx2fx.graph.infer import infer
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info
 from onnx2fx.graph.notes import Notes, create, notes
+from onnx2fx.graph.steps import Step
 
 _ACTIVE: ContextVar[Builder] = ContextVar("builder")
 
@@ -34,6 +35,7 @@ class Builder:
         # Given each ONNX node and its inputs; returns the inputs to use instead.
         self.adapt: Callable[..., Any] | None = parent.adapt if parent else None
         self.root: Builder = parent.root if parent else self
+        self.steps: list[Step] = parent.steps if parent else []
         self.folded_bytes = 0  # counted in the root
         self.unread: set[str] = set()  # ONNX values that nothing uses, in the root
 

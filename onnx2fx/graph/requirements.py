@@ -26,6 +26,36 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Product:
+    """Of sizes that a reshape merges. An input of another rank may be right too."""
+
+    input: int
+    rank: int
+    start: int
+    stop: int
+    total: int
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        x = inputs[self.input]
+        total = x.shape[self.start : self.stop].numel()
+        return (x.ndim != self.rank) | (total == self.total)
+
+
+@dataclass(frozen=True)
+class Between:
+    """Such as all the sizes that strides round to one feature map."""
+
+    input: int
+    axis: int
+    low: int
+    high: int
+
+    def holds(self, inputs: Sequence[Any]) -> Any:
+        size = inputs[self.input].shape[self.axis]
+        return (size >= self.low) & (size <= self.high)
+
+
+@dataclass(frozen=True)
 class Remainder:
     """Padding that was worked out for one size suits each that strides divide alike."""
 
@@ -74,4 +104,4 @@ class Dtype:
         return dtype == self.dtype if self.wanted else dtype != self.dtype
 
 
-Requirement = Sizes | Remainder | Rank | SameSize | Dtype
+Requirement = Sizes | Product | Between | Remainder | Rank | SameSize | Dtype

@@ -72,7 +72,7 @@ def _lower(
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
     prune(builder.graph)
     warnings = list(dict.fromkeys(builder.warnings))
-    return Program(model, builder.graph, warnings, optional)
+    return Program(model, builder.graph, warnings, optional, builder.steps)
 
 
 def _keyword(port: Port) -> Tensor:
@@ -93,7 +93,9 @@ def _or_default(given: Tensor, name: str, graph: Graph) -> Tensor:
     # torch.compile can follow a branch on a Python bool, but not one on a tensor.
     is_flag = users == {"If"} and default.numel == 1
     value = call(
-        or_default, given, bool(default.read()) if is_flag else constant(default)
+        or_default,
+        given,
+        bool(default.read()) if is_flag else constant(default),
     )
     known = Info(default.dtype, (), host=True) if is_flag else given.info
     notes(value.named(name).node).type = replace(known, containers=())

@@ -14,6 +14,7 @@ from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import as_host, fixed
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.notes import Notes, notes
+from onnx2fx.graph.steps import Step
 from onnx2fx.graph.values import Host, Tensor, Value, info_of
 from onnx2fx.lower import standard
 from onnx2fx.lower.dynamic_layers import dynamic_layer
@@ -63,6 +64,7 @@ def _lower_named(node: Node, values: Values) -> None:
         if adapt := active().adapt:
             inputs = adapt(node, inputs)
         outputs = _lower(node, inputs, values)
+        active().steps.append(Step(node, inputs, outputs))
         for index, name in enumerate(node.outputs):
             output = outputs[index] if index < len(outputs) else None
             if name and output is None:

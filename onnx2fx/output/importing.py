@@ -45,7 +45,7 @@ def import_source(code: str) -> ModuleType:
 
 def _reduce(code: str, module: nn.Module) -> tuple[Any, ...]:
     """A pickle holds the source, as no other process could import it by name."""
-    return blank_module, (code, type(module).__name__), module.__getstate__()  # type: ignore[no-untyped-call]
+    return blank_module, (code, type(module).__name__), module.__getstate__()
 
 
 def blank_module(code: str, class_name: str) -> nn.Module:
