@@ -63,13 +63,9 @@ def to_program(model: Model, options: Options, **debugging: Any) -> Program:
     """One flat FX graph of torch calls, simplified and fused. Keywords go to `run`."""
     load_plugins(options.plugin)
     model, warnings = dequantize(model) if options.dequantize else (model, [])
-
-    def finish(program: Program) -> Program:
-        program.warnings.extend(warnings)
-        run(program, passes(options), **debugging)
-        return program
-
-    program = free_batch(model, finish) if options.free_batch else finish(lower(model))
+    program = free_batch(model) if options.free_batch else lower(model)
+    program.warnings.extend(warnings)
+    run(program, passes(options), **debugging)
     program.required = requirements(program)
     return program
 

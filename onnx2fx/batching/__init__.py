@@ -1,56 +1,103 @@
-"""`--free-batch`: makes a model that was exported for one item take a batch.
+"""`--free-batch`: makes a model that was exported at one batch size take any.
 
-The inputs get a symbolic first size, and the operands that have a batch of 1 written
-into them are changed as they are lowered (`operands`). That involves guesses, so the
-result is run on a batch and held against the original, item by item (`trial`).
+The inputs get a symbolic first size, and the operands that have the exported size
+written into them are changed as they are lowered (`operands`). The batch is then
+followed through the graph, to show that no call mixes its items (`follow`). A run on a
+few items is a second check (`trial`).
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import torch
+
+from onnx2fx.batching.follow import Follower
 from onnx2fx.batching.operands import Adapter
-from onnx2fx.batching.trial import BatchError, run_trial
+from onnx2fx.batching.places import BatchError, KnownSizes, Unclear
+from onnx2fx.batching.trial import Trial
 from onnx2fx.errors import Error
 from onnx2fx.graph import dims
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.program import Program
 from onnx2fx.graph.types import declared_info
 from onnx2fx.lower import lower
-from onnx2fx.reader.model import Model, Port
+from onnx2fx.lower.support import check_support
+from onnx2fx.reader.model import Model
+
+_TRIAL_SIZE = 3
+_PICK = ("getitem", "gather", "amax", "amin", "sum", "prod")
 
 
-def free_batch(model: Model, finish: Callable[[Program], Program]) -> Program:
-    """`finish` applies the stages after lowering, so that the trial covers them."""
-    failures = []
-    for batched in _choices(model.graph.inputs):
+@dataclass(frozen=True)
+class _Choice:
+    count: int  # the exported batch size
+    batched: list[int]  # the inputs that hold the batch
+
+
+def free_batch(model: Model) -> Program:
+    """Lowers the model once, or twice if the first choice of inputs is refused."""
+    check_support(model)  # its refusal has nothing to do with the batch
+    first, *others = _choices(list(map(declared_info, model.graph.inputs)))
+    try:
+        return _freed(model, first)
+    except BatchError as error:
+        if not others or _picks_an_integer(error):
+            raise
         try:
-            original = finish(lower(model))
-            run_trial(original, finish(_lower_freed(model, batched)), batched)
-        except BatchError as error:
-            failures.append(error)
-        else:
-            # The trial used its program up.
-            return finish(_lower_freed(model, batched))
-    raise failures[0]
+            return _freed(model, others[0])
+        except BatchError:
+            raise error from error.__cause__
 
 
-def _choices(ports: list[Port]) -> list[list[int]]:
-    """The inputs that may hold the batch. One number may also serve all the items."""
-    shapes = [port.type.tensor_type.shape.dim for port in ports]
-    # A first size of 1, or one that isn't given.
-    able = [i for i, shape in enumerate(shapes) if shape and shape[0].dim_value <= 1]
-    if not able:
-        raise BatchError("no input has a first size of 1, or a dynamic one")
-    larger = [i for i in able if len(shapes[i]) > 1]
-    return [able, larger] if larger and larger != able else [able]
+def _choices(types: list[Info]) -> list[_Choice]:
+    """The likeliest first. A vector may also be a setting that serves all the items."""
+    shapes = {index: each.shape for index, each in enumerate(types) if each.shape}
+    # Some exporters write 0 for a size that isn't given.
+    firsts = {i: s[0] if isinstance(s[0], int) else 0 for i, s in shapes.items()}
+    larger = [index for index, shape in shapes.items() if len(shape) > 1]
+    counts = [firsts[index] or 1 for index in larger or shapes]
+    choices = []
+    for count in sorted(dict.fromkeys(counts), key=lambda n: n != 1):
+        able = [index for index, first in firsts.items() if first in (count, 0)]
+        choices.append(_Choice(count, able))
+        if able != (fewer := [index for index in able if index in larger]) and fewer:
+            choices.append(_Choice(count, fewer))
+    if not choices:
+        raise BatchError("no input has an axis that could be the batch")
+    return choices
 
 
-def _lower_freed(model: Model, batched: list[int]) -> Program:
+def _picks_an_integer(error: BatchError) -> bool:
+    """Whether an input such as a length or a speaker's id is made one number.
+
+    Each item has its own. If it were shared, a call with one for each item would run,
+    and give all of them the first or the largest.
+    """
+    if error.node is None or op_name(error.node) not in _PICK:
+        return False
+    operand = info(error.node.all_input_nodes[0])
+    return operand.dtype in (torch.int32, torch.int64) and operand.rank == 1
+
+
+def _freed(model: Model, choice: _Choice) -> Program:
     batch = dims.fresh("batch")
     types = list(map(declared_info, model.graph.inputs))
-    for index in batched:
+    for index in choice.batched:
         known = types[index]
         types[index] = replace(known, shape=(batch, *(known.shape or ())[1:]))
     try:
-        return lower(model, types, Adapter(batch).adapt)
+        program = lower(model, types, Adapter(batch, choice.count).adapt)
     except Error as error:
         raise BatchError(str(error)) from error
+    follower, trial = Follower(KnownSizes(batch)), None
+    try:
+        follower.follow(program.graph, choice.batched)
+    except Unclear:
+        trial = Trial(program, choice.batched)
+        follower = Follower(trial.sizes(batch))
+        follower.follow(program.graph, choice.batched)
+    trial = trial or Trial(program, choice.batched)
+    for count in sorted({_TRIAL_SIZE, choice.count} - {1}):
+        trial.check(count, follower.states)
+    program.warnings += dict.fromkeys(follower.warnings)
+    return program

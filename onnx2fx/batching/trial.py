@@ -1,192 +1,187 @@
-"""Runs a freed model on a batch, and the original on its items one by one."""
+"""Runs a freed model on a few different items: one by one, and as a batch."""
 
-import math
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
-from onnx2fx.codegen.graph_module import graph_module
-from onnx2fx.errors import UnsupportedError
-from onnx2fx.graph.info import Info
+from onnx2fx.batching.places import BatchError, KnownSizes, Place, State, origin
+from onnx2fx.batching.run import RunError, Watch, run
+from onnx2fx.compare import Tolerance
+from onnx2fx.graph import dims
+from onnx2fx.graph.dims import Dim, Sym
 from onnx2fx.graph.nodes import info, placeholders, results
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
-from onnx2fx.structure import design
+from onnx2fx.reader.model import Graph, Port
+from onnx2fx.samples.inputs import Style, make_inputs
+from onnx2fx.samples.sizes import guesses, resolve
 
-_ITEMS = 3
-_SIZES = (32, 64, 224, 256, 8)  # to try for the other dynamic sizes
+_STYLES = (
+    Style(0, centred=True),
+    Style(1, gain=3, positive=True),
+    Style(2, gain=0.25, centred=True, padded=True),
+)
 _TOLERANCE = 1e-4
 
 
-class BatchError(UnsupportedError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"--free-batch can't free this model: {reason}")
+class Trial:
+    """Finds items on which the model runs and gives numbers."""
 
+    def __init__(self, program: Program, batched: Sequence[int]) -> None:
+        self.program, self.batched = program, batched
+        self.types = [
+            info(n) for n in placeholders(program.graph) if not notes(n).keyword
+        ]
+        if not all(each.is_tensor and each.shape is not None for each in self.types):
+            raise BatchError("every input must be a tensor with a declared rank")
+        reason = ""
+        for items in self._candidates():
+            try:
+                self.items, self.singly = items, [run(program, item) for item in items]
+            except RunError as error:
+                reason = f"{origin(error.node)} fails"
+                continue
+            if not any(_is_all_nan(y) for outputs in self.singly for y in outputs):
+                return
+            reason = "an output is all NaN"
+        raise BatchError(f"the result can't be checked, as {reason} on made-up inputs")
 
-class _Run(fx.Interpreter):
-    """One run, which keeps its failure and, if asked, its ONNX values."""
+    def _candidates(self) -> Iterator[list[list[torch.Tensor]]]:
+        graph, tried = self.program.model.graph, []
+        ports = [
+            _for_one_item(port) if index in self.batched else port
+            for index, port in enumerate(graph.inputs)
+        ]
+        graph = replace(graph, inputs=ports)
+        for guess in guesses():
+            if (sizes := resolve(ports, {}, replace(guess, batch=1))) in tried:
+                continue
+            tried.append(sizes)
+            # Logarithms need positive numbers, and not every count or index is valid.
+            for mild in (False, True):
+                items = [self._item(graph, sizes, n, mild) for n in range(len(_STYLES))]
+                yield [self._joined([item], items[0]) for item in items]
 
-    def __init__(self, module: fx.GraphModule, inputs: list[Any], keep: bool = False):
-        super().__init__(module)
-        self.keep, self.extra_traceback = keep, False
-        self.values: dict[str, Any] = {}
-        self.outputs: list[Any] = []
-        self.failure: Exception | None = None
+    def _item(
+        self, graph: Graph, sizes: dict[str, int], number: int, mild: bool
+    ) -> list[torch.Tensor]:
+        style = replace(_STYLES[number], positive=True) if mild else _STYLES[number]
+        arrays = make_inputs(graph, sizes, {}, style).values()
+        item = []
+        for known, array in zip(self.types, arrays, strict=True):
+            native = array if array.dtype.kind in "biufc" else array.astype(np.float32)
+            item.append(torch.from_numpy(native).to(known.dtype))
+        for index in self.batched:
+            if (
+                item[index].numel() == 1
+                and item[index].dtype == torch.int64
+                and not mild
+            ):
+                item[index] += number
+        return item
+
+    def _joined(self, items: Sequence[Any], shared: Any) -> list[torch.Tensor]:
+        return [
+            torch.cat(column) if index in self.batched else shared[index]
+            for index, column in enumerate(zip(*items, strict=True))
+        ]
+
+    def _run(self, count: int, watch: Watch | None = None) -> tuple[Any, ...]:
+        """Runs a batch in which the items take turns."""
+        items = [self.items[n % len(self.items)] for n in range(count)]
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                result = self.run(*inputs)
-            self.outputs = list(result) if isinstance(result, tuple) else [result]
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            self.failure = error
+            return run(self.program, self._joined(items, items[0]), watch)
+        except RunError as error:
+            raise BatchError(f"fails on a batch ({error})", error.node) from error
 
-    def run_node(self, node: fx.Node) -> Any:
-        self.last = node
-        value = super().run_node(node)
-        if self.keep:
-            self.values.update(dict.fromkeys(notes(node).values, value))
-        return value
+    def sizes(self, batch: Sym) -> KnownSizes:
+        """The sizes of each node that runs, from batches of 2 and 3."""
+        twos, threes = (self._measured(count) for count in (2, 3))
 
+        def size(two: int, three: int) -> Dim:
+            if two == three:
+                return two
+            return (
+                dims.mul(batch, three - two) if 3 * two == 2 * three else dims.fresh()
+            )
 
-def run_trial(original: Program, freed: Program, batched: list[int]) -> None:
-    """Raises a `BatchError` unless they agree. Uses up both programs."""
-    kinds = [info(n) for n in placeholders(original.graph) if not notes(n).keyword]
-    ends = [notes(node).origin for node in results(freed.graph)]
-    single, batch = (graph_module(design(p, flat=True)) for p in (original, freed))
-    items, singly = _accepted_items(single, kinds, batched)
-    inputs = [
-        torch.cat(column) if index in batched else column[0]
-        for index, column in enumerate(zip(*items, strict=True))
-    ]
-    run = _Run(batch, inputs)
-    wrong = [
-        index
-        for index, output in enumerate(run.outputs)
-        if not _agrees(output, [each.outputs[index] for each in singly], merged=False)
-    ]
-    if not run.failure and not wrong:
-        return
-    start = run.last
-    if not run.failure:
-        outputs = start.args[0]
-        start = outputs[wrong[0]] if isinstance(outputs, tuple) else outputs  # type: ignore[assignment]
-    singly = [_Run(single, item, keep=True) for item in items]
-    kept = _Run(batch, inputs, keep=True)
-    cause = _first_wrong(start, kept, singly, merged=True)
-    if cause is start and not run.failure:  # the values may be right, but out of order
-        cause = _first_wrong(start, kept, singly, merged=False)
-    source = notes(cause).origin or (wrong and ends[wrong[0]]) or "an output"
-    if cause is run.last and run.failure:
-        reason = str(run.failure).partition("\n")[0]
-        raise BatchError(f"{source} fails on a batch ({reason})")
-    raise BatchError(f"{source} gives a batch other values than its items one by one")
+        found = KnownSizes(batch)
+        for node in twos.keys() & threes.keys():
+            a, b = twos[node], threes[node]
+            if isinstance(a, int):
+                found.integers[node] = size(a, b)
+            elif len(a) == len(b):
+                found.shapes[node] = tuple(map(size, a, b))
+        return found
 
+    def _measured(self, count: int) -> dict[fx.Node, Any]:
+        found: dict[fx.Node, Any] = {}
 
-def _accepted_items(
-    module: fx.GraphModule, kinds: list[Info], batched: list[int]
-) -> tuple[list[list[Any]], list[_Run]]:
-    """Random inputs on which the original runs and gives numbers, and those runs."""
-    if not all(kind.is_tensor and kind.shape is not None for kind in kinds):
-        raise BatchError("every input must be a tensor with a declared rank")
-    reason, tried = "", []
-    for size in _SIZES:
-        shapes = [
-            [
-                dim if isinstance(dim, int) else size if axis else 1
-                for axis, dim in enumerate(kind.shape or ())
-            ]
-            for kind in kinds
-        ]
-        if shapes in tried:
-            continue
-        tried.append(shapes)
-        items = [
-            [
-                _random(kind, shape, seed=index * _ITEMS + item * (index in batched))
-                for index, (kind, shape) in enumerate(zip(kinds, shapes, strict=True))
-            ]
-            for item in range(_ITEMS)
-        ]
-        runs = []
-        for item in items:
-            runs.append(run := _Run(module, item))
-            if run.failure or any(map(_is_all_nan, run.outputs)):
-                source = notes(run.last).origin or "a node"
-                reason = f"{source} fails" if run.failure else "an output is all NaN"
-                break
-        else:
-            return items, runs
-    raise BatchError(f"the result can't be checked, as {reason} on random inputs")
+        def watch(node: fx.Node, value: Any) -> None:
+            item = value[0] if isinstance(value, list | tuple) and value else value
+            if torch.is_tensor(item) or type(value) is int:
+                found[node] = getattr(item, "shape", item)
+
+        self._run(count, watch)
+        return found
+
+    def check(self, count: int, states: Mapping[fx.Node, State]) -> None:
+        """Raises a `BatchError` unless a batch gives what its items do."""
+        outputs = zip(results(self.program.graph), self._run(count), strict=True)
+        for index, (node, got) in enumerate(outputs):
+            if not _agrees(got, [y[index] for y in self.singly], states[node], count):
+                cause = self._first_wrong(count, states) or node
+                reason = "gives a batch other values than its items one by one"
+                raise BatchError(reason, cause)
+
+    def _first_wrong(
+        self, count: int, states: Mapping[fx.Node, State]
+    ) -> fx.Node | None:
+        batch: dict[fx.Node, Any] = {}
+        self._run(count, batch.__setitem__)
+        singly = [dict[fx.Node, Any]() for _ in self.items]
+        for item, values in zip(self.items, singly, strict=True):
+            run(self.program, item, values.__setitem__)
+        for node, state in states.items():
+            if node.graph is not self.program.graph:
+                continue
+            if not isinstance(state, Place) or state != Place(state.axis):
+                continue
+            if not _agrees(batch[node], [y[node] for y in singly], state, count):
+                return node
+        return None
 
 
-def _random(kind: Info, shape: list[int], seed: int) -> torch.Tensor:
-    """Items differ in scale too, so that statistics of the whole batch show."""
-    random = torch.Generator().manual_seed(seed)
-    values = torch.rand(shape, generator=random, device="cpu")
-    assert kind.dtype
-    if kind.dtype.is_floating_point or kind.dtype.is_complex:
-        return (values * (1 + seed % _ITEMS) / 2).to(kind.dtype)
-    # Any table has rows 0 and 1. A lone number may be a length, so it isn't 0.
-    high = 256 if kind.dtype == torch.uint8 and len(shape) > 2 else 2
-    whole = (values * high).long() if math.prod(shape) > 1 else values.ceil()
-    return whole.to(kind.dtype)
+def _for_one_item(port: Port) -> Port:
+    declared = copy.deepcopy(port.type)
+    declared.tensor_type.shape.dim[0].dim_value = 1
+    return replace(port, type=declared)
 
 
 def _is_all_nan(value: Any) -> bool:
     return torch.is_tensor(value) and value.numel() > 0 and bool((value != value).all())
 
 
-def _first_wrong(
-    start: fx.Node, run: _Run, singly: list[_Run], merged: bool
-) -> fx.Node:
-    """The earliest of the wrong values that lead to `start` through no right one."""
-    found, pending, seen = start, list(start.all_input_nodes), set()
-    while pending:
-        if (node := pending.pop()) in seen or info(node).host:
-            continue
-        seen.add(node)
-        names = [n for n in notes(node).values if n in singly[0].values]
-        if names and names[0] in run.values:
-            items = [each.values[names[0]] for each in singly]
-            if _agrees(run.values[names[0]], items, merged):
-                continue
-            found = min(found, node)
-        pending += node.all_input_nodes
-    return found
-
-
-def _agrees(batch: Any, items: Sequence[Any], merged: bool) -> bool:
-    """Whether `batch` is the items joined along an axis, or what they all equal.
-
-    If `merged`, their elements may also take turns along that axis.
-    """
-    if not all(map(torch.is_tensor, [batch, *items])):
-        return False
-    shape = items[0].shape
-    if batch.ndim != len(shape) or any(item.shape != shape for item in items):
-        return False
-    if batch.shape == shape:
-        return all(_close(batch, item) for item in items)
-    axis = next(axis for axis, size in enumerate(shape) if size != batch.shape[axis])
-    if batch.shape != (*shape[:axis], _ITEMS * shape[axis], *shape[axis + 1 :]):
-        return False
-    for turns in _divisors(shape[axis]) if merged else [1]:
-        parts = [item.unflatten(axis, (turns, -1)) for item in items]
-        if _close(batch, torch.cat(parts, axis + 1).reshape(batch.shape)):
-            return True
-    return False
-
-
-def _divisors(number: int) -> Iterable[int]:
-    return (each for each in range(1, number + 1) if number % each == 0)
-
-
-def _close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    if not wanted.is_floating_point() or not wanted.numel():
-        return torch.equal(got, wanted)
-    share = max(_TOLERANCE, 8 * torch.finfo(wanted.dtype).eps)
-    got, wanted = got.float(), wanted.float()
-    limit = share * float(wanted.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, wanted, rtol=0, atol=limit, equal_nan=True)
+def _agrees(batch: Any, singly: Sequence[Any], state: State, count: int) -> bool:
+    """Whether each item's part of `batch`, or all of it if shared, is right."""
+    if isinstance(batch, list | tuple):
+        if any(len(each) != len(batch) for each in singly):
+            return False
+        rows = zip(batch, *singly, strict=True)
+        return all(_agrees(part, others, state, count) for part, *others in rows)
+    parts, rtol = [batch] * count, _TOLERANCE
+    if torch.is_tensor(batch) and batch.is_floating_point():
+        rtol = max(rtol, 8 * torch.finfo(batch.dtype).eps)
+    # One side of a branch may give a shared value where the other has the batch.
+    grew = torch.is_tensor(batch) and batch.shape != singly[0].shape
+    if isinstance(state, Place) and grew and batch.ndim > state.axis:
+        parts = list(batch.tensor_split(count, state.axis))
+    return all(
+        Tolerance(rtol).compare(part, singly[n % len(singly)]).ok
+        for n, part in enumerate(parts)
+    )
