@@ -17,13 +17,17 @@ from onnx2fx.graph.ops import Trait, names_with
 
 Check = Callable[..., None]
 _CHECKS: dict[str, Check] = {}
+_PRODUCTS = {"matmul", "linear", *names_with(Trait.CONVOLUTION)}
 _MAX_INDICES_READ = 2**20
 
 
-def check_calls(calls: Iterable[fx.Node]) -> None:
+def check_calls(calls: Iterable[fx.Node], results: Sequence[fx.Node]) -> None:
     for node in calls:
         if (check := _CHECKS.get(op_name(node))) and not info(node).host:
             check(*node.args, **node.kwargs)
+        # A product that nothing uses only lends its shape to a helper's result.
+        if op_name(node) in _PRODUCTS and (node.users or node in results):
+            _one_dtype(*node.all_input_nodes)
 
 
 def _checks(*names: str) -> Callable[[Check], Check]:
@@ -61,11 +65,10 @@ def shapes_text(*shapes: Shape) -> str:
     return " and ".join(f"[{', '.join(map(size, shape))}]" for shape in shapes)
 
 
-def _one_dtype(*values: Any) -> None:
-    """Integers may differ: a helper multiplies them, and this call only infers."""
-    found = [info(value).dtype for value in values if isinstance(value, fx.Node)]
+def _one_dtype(*operands: fx.Node) -> None:
+    found = [info(node).dtype for node in operands if info(node).is_tensor]
     names = dict.fromkeys(str(d).removeprefix("torch.") for d in found if d)
-    if len(names) > 1 and any(d and d.is_floating_point for d in found):
+    if len(names) > 1:
         raise InvalidModelError(f"can't multiply {' by '.join(names)}")
 
 
@@ -91,7 +94,6 @@ def _elementwise(*args: Any, **kwargs: Any) -> None:
 
 @_checks("matmul")
 def _matmul(a: fx.Node, b: fx.Node) -> None:
-    _one_dtype(a, b)
     left, right = _shape(a), _shape(b)
     if left is None or right is None:
         return
@@ -105,7 +107,6 @@ def _matmul(a: fx.Node, b: fx.Node) -> None:
 
 @_checks("linear")
 def _linear(x: fx.Node, weight: fx.Node, bias: Any = None) -> None:
-    _one_dtype(x, weight, bias)
     left, right = _shape(x), _shape(weight)
     if left is None or right is None:
         return
@@ -116,7 +117,6 @@ def _linear(x: fx.Node, weight: fx.Node, bias: Any = None) -> None:
 def _convolution(
     x: fx.Node, w: fx.Node, bias: Any, groups: Any, transposed: bool
 ) -> None:
-    _one_dtype(x, w, bias)
     if not (kernel := _shape(w)) or not isinstance(groups, int):
         return
     if len({len(shape) for shape in _shapes([x, w])}) > 1:

@@ -102,7 +102,9 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
         result = lower_widened(lowering, node, inputs, attributes)
         if not node.graphs:  # a body's calls were checked as it was lowered
             count = len(builder.graph.nodes) - before
-            check_calls(list(islice(reversed(builder.graph.nodes), count))[::-1])
+            added = list(islice(reversed(builder.graph.nodes), count))[::-1]
+            given = result if isinstance(result, tuple | list) else [result]
+            check_calls(added, [v.node for v in given if isinstance(v, Tensor)])
         builder.notes = enclosing
     if lowering is None or result is NotImplemented:
         return _lower_body(node, inputs, values)
