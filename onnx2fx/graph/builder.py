@@ -11,6 +11,7 @@ from torch import fx
 
 from onnx2fx.graph.control import add_placeholder
 from onnx2fx.graph.dims import Sym
+from onnx2fx.graph.folding import Folder
 from onnx2fx.graph.infer import infer
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import info
@@ -29,6 +30,7 @@ class Builder:
         self.graph, self.parent = graph, parent
         self.notes = Notes()  # new nodes take their origin and `random` from it
         self.captures: dict[fx.Node, fx.Node] = {}  # outer node: placeholder
+        self.captured: dict[fx.Node, fx.Node] = {}  # the other way round
         self.integers: dict[Sym, fx.Node] = {}
         self.origins: dict[Sym, tuple[fx.Node, int]] = {}
         self.warnings: list[str] = parent.warnings if parent else []
@@ -36,7 +38,7 @@ class Builder:
         self.adapt: Callable[..., Any] | None = parent.adapt if parent else None
         self.root: Builder = parent.root if parent else self
         self.steps: list[Step] = parent.steps if parent else []
-        self.folded_bytes = 0  # counted in the root
+        self.folder = Folder()  # the root's serves all
         self.unread: set[str] = set()  # ONNX values that nothing uses, in the root
 
     @contextmanager
@@ -77,7 +79,10 @@ class Builder:
         assert self.parent
         outer = self.parent.local(node)
         if outer not in self.captures:
-            self.captures[outer] = add_placeholder(self.graph, outer)
+            inner = add_placeholder(
+                self.graph, outer, next(reversed(self.captured), None)
+            )
+            self.captures[outer], self.captured[inner] = inner, outer
         return self.captures[outer]
 
     def note_sizes(self, node: fx.Node) -> None:

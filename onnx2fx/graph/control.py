@@ -78,20 +78,16 @@ def capture(node: fx.Node, body: fx.Graph, outer: fx.Node) -> fx.Node:
     return add_placeholder(body, outer)
 
 
-def add_placeholder(graph: fx.Graph, like: fx.Node) -> fx.Node:
-    """A new last parameter of `graph`, for the value of another graph's node."""
-    first = next((node for node in graph.nodes if node.op != "placeholder"), None)
-    with (
-        graph.inserting_before(first) if first else graph.inserting_after(_last(graph))
-    ):
+def add_placeholder(
+    graph: fx.Graph, like: fx.Node, last: fx.Node | None = None
+) -> fx.Node:
+    """A new parameter of `graph` after its `last`, for another graph's node."""
+    last = last or next(reversed(placeholders(graph)), None)
+    with graph.inserting_after(last) if last else graph.inserting_before(None):
         placeholder = graph.placeholder("value")
     placeholder.target = placeholder.name
     notes(placeholder).type = info(like)
     return placeholder
-
-
-def _last(graph: fx.Graph) -> fx.Node | None:
-    return next(iter(reversed(graph.nodes)), None)
 
 
 def _position(node: fx.Node, body: fx.Graph) -> int:

@@ -1,6 +1,5 @@
 """Removes the results of control flow that nothing needs, and what computes them."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +27,7 @@ def _prune_once(graph: fx.Graph) -> bool:
         if node.target is control.loop:
             needed = _with_dependencies(node, needed)
         if len(needed) < len(info(node).parts or ()):
-            _keep(node, sorted(needed))
+            _keep(node, {old: new for new, old in enumerate(sorted(needed))})
             changed = True
         for body in bodies(node):
             changed |= _prune_once(body)
@@ -40,32 +39,27 @@ def _with_dependencies(node: fx.Node, needed: set[int]) -> set[int]:
     [body] = bodies(node)
     arguments: Any = node.args
     carried = placeholders(body)[1 : 1 + len(arguments[2])]
+    positions, values = {each: i for i, each in enumerate(carried)}, results(body)
     needed = needed | ({0} if arguments[1] else set())
-    while True:
-        read = _ancestors(results(body)[index] for index in needed)
-        more = {index for index, each in enumerate(carried) if each in read} - needed
-        if not more:
-            return needed
-        needed |= more
-
-
-def _ancestors(values: Iterable[Any]) -> set[fx.Node]:
-    pending = [value for value in values if isinstance(value, fx.Node)]
-    found = set()
+    pending, seen = [values[index] for index in needed], set()
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
+        if isinstance(value := pending.pop(), fx.Node) and value not in seen:
+            seen.add(value)
+            pending += value.all_input_nodes
+            if value in positions:
+                needed.add(positions[value])
+                pending.append(values[positions[value]])
+    return needed
 
 
-def _keep(node: fx.Node, kept: Sequence[int]) -> None:
+def _keep(node: fx.Node, kept: dict[Any, int]) -> None:
+    """`kept` gives the new position of each result that stays."""
     for user in node.users.copy():
-        user.update_arg(1, kept.index(user.args[1]))
+        user.update_arg(1, kept[user.args[1]])
     parts = info(node).parts or ()
     notes(node).type = replace(info(node), parts=tuple(parts[i] for i in kept))
     for body in bodies(node):
-        body.output_node().args = (tuple(results(body)[index] for index in kept),)
+        body.output_node().args = (tuple(map(results(body).__getitem__, kept)),)
         remove_dead_code(body)
     if node.target is control.loop:
         [body] = bodies(node)

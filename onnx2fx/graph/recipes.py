@@ -37,7 +37,7 @@ def outermost(node: fx.Node) -> fx.Node:
     """The node that `node` captures from an enclosing graph, or else itself."""
     builder = active()
     while node.op == "placeholder" and builder.parent:
-        node = next((o for o, i in builder.captures.items() if i is node), node)
+        node = builder.captured.get(node, node)
         builder = builder.parent
     return node
 

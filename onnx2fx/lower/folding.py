@@ -1,18 +1,13 @@
 """Computes a node now if its inputs are fixed and its outputs are small."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
-from onnx2fx.graph import dims
 from onnx2fx.graph.builder import active
 from onnx2fx.graph.coerce import MAX_HOST_ITEMS, fixed
-from onnx2fx.graph.evaluate import evaluate
 from onnx2fx.graph.values import Host, Tensor, Value
-from onnx2fx.reader.limits import MAX_FOLDED_BYTES
 from onnx2fx.reader.stored import Stored
 
 MAX_FOLDED_ITEMS = 2**20
@@ -28,18 +23,13 @@ def fold(
         return outputs
     total = sum(value.numel for value in given if isinstance(value, Stored))
     limit = min(max(total, MAX_HOST_ITEMS), MAX_FOLDED_ITEMS)
-    if active().root.folded_bytes > MAX_FOLDED_BYTES:
-        limit = MAX_HOST_ITEMS
-    for tensor in tensors:
-        shape = dims.static(tensor.shape)
-        if shape is None or math.prod(shape) > limit or not tensor.info.is_tensor:
-            return outputs
-    known: dict[fx.Node, Any] = {}
-    try:
-        return [_folded(v, known) if isinstance(v, Tensor) else v for v in outputs]
-    except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
-        # It may lie in a branch that is never taken; if not, it fails when run.
+    folder, known = active().root.folder, dict[fx.Node, Any]()
+    if not all(folder.admits(x.node, limit, MAX_HOST_ITEMS) for x in tensors):
         return outputs
+    folded = {x: folder.fold(x.node, known) for x in tensors}
+    if None in folded.values():
+        return outputs
+    return [folded[v] if isinstance(v, Tensor) else v for v in outputs]
 
 
 def _is_fixed(value: Value) -> bool:
@@ -48,13 +38,3 @@ def _is_fixed(value: Value) -> bool:
     return (
         isinstance(value, Stored) and value.foldable and value.numel <= MAX_FOLDED_ITEMS
     )
-
-
-def _folded(tensor: Tensor, known: dict[fx.Node, Any]) -> Stored:
-    if tensor.stored:
-        return tensor.stored
-    with torch.no_grad():
-        result = Stored.of(evaluate(tensor.node, known))
-    active().root.folded_bytes += result.numel * result.dtype.itemsize
-    result.narrow = tensor.info.narrow
-    return result

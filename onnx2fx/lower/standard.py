@@ -68,12 +68,10 @@ def output_infos(node: Node, inputs: Inputs) -> list[Info]:
     if node.op == "Squeeze" and inputs[0] is not None:
         # onnx reads an empty list of axes as none of them; onnxruntime and we, as all.
         return [replace(info_of(inputs[0]), shape=None)]
-    symbols: dict[str, Dim] = {}
+    names: dict[Dim, str] = {}
 
     def name_of(dim: Sym) -> str:
-        name = next((n for n, d in symbols.items() if d == dim), f"s{len(symbols)}")
-        symbols[name] = dim
-        return name
+        return names.setdefault(dim, f"s{len(names)}")
 
     given = {f"in{i}": value for i, value in enumerate(inputs) if value is not None}
     types = {name: to_proto(info_of(value), name_of) for name, value in given.items()}
@@ -85,6 +83,7 @@ def output_infos(node: Node, inputs: Inputs) -> list[Info]:
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return unknown
+    symbols = {name: dim for dim, name in names.items()}
     return [
         to_info(
             inferred.get(f"out{index}", onnx.TypeProto()),

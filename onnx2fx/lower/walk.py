@@ -145,7 +145,7 @@ def _lower_body(node: Node, inputs: Inputs, outer: Values) -> Inputs:
 def _complete_types(node: Node, inputs: Inputs, outputs: Sequence[Any]) -> None:
     """Fill in what the torch calls left unknown from onnx's own inference."""
     narrow = any(value is not None and info_of(value).narrow for value in inputs)
-    given = [value.node for value in inputs if isinstance(value, Tensor)]
+    given = {value.node for value in inputs if isinstance(value, Tensor)}
     lacking = [
         (index, output)
         for index, output in enumerate(outputs[: len(node.outputs)])

@@ -1,8 +1,8 @@
 """Reads and changes the middle of a finished graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import fx
 
@@ -15,6 +15,8 @@ from onnx2fx.graph.scalars import HostList, Scalar
 from onnx2fx.graph.values import Tensor
 from onnx2fx.rules.pattern import arguments
 
+Answer = TypeVar("Answer")
+
 
 class Editor(Builder):
     """A builder for the middle of a graph. It reuses only sizes that are in reach."""
@@ -23,6 +25,7 @@ class Editor(Builder):
         super().__init__(graph)
         self.added: list[fx.Node] = []
         self.place: fx.Node | None = None
+        self.memo: dict[Hashable, Any] = {}
 
     def add(self, *args: Any, **kwargs: Any) -> fx.Node:
         self.added.append(super().add(*args, **kwargs))
@@ -59,6 +62,16 @@ def before(node: fx.Node, owner: fx.Node | None = None) -> Iterator[None]:
             yield
     finally:
         editor.place, editor.notes = enclosing
+
+
+def per_sweep(key: Hashable, compute: Callable[[], Answer]) -> Answer:
+    """For a question about a wide node, which each of its users would ask again."""
+    editor = active()
+    assert isinstance(editor, Editor)
+    if key not in editor.memo:
+        editor.memo[key] = compute()
+    answer: Answer = editor.memo[key]
+    return answer
 
 
 def wrap(value: Any) -> Any:

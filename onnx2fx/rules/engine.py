@@ -34,6 +34,7 @@ from onnx2fx.rules.pattern import (
     operand_names,
     root_names,
 )
+from onnx2fx.rules.relays import spread_operands
 from onnx2fx.rules.tracing import TRACE
 
 Replacement = TypeVar("Replacement", bound=Callable[..., Tensor | None])
@@ -104,11 +105,12 @@ class Rules:
         # With each node, the number of rewrites in a row that led to it.
         pending = [(node, 0) for node in reversed(graph.nodes)]
         limit = len(pending) + _SPARE_GENERATIONS
-        with editor.activate():
+        with editor.activate(), spread_operands(graph) as restore:
             while pending:
                 node, generation = pending.pop()
                 if node._erased:
                     continue
+                restore(node)
                 editor.note(node)
                 if rule := self._rewrite(node, editor):
                     if generation > limit:

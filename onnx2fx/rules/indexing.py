@@ -14,6 +14,7 @@ from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import (
     before,
     inputs_of,
+    per_sweep,
     same_module,
     substitute,
     used_once,
@@ -143,18 +144,26 @@ def _piece(node: fx.Node) -> tuple[int, range, bool] | None:
 
 
 @RULES.add(lambda parts, dim, key: parts.cat(dim)[key], shared=True)
-def part_of_join(parts: tuple[Tensor, ...], dim: int, root: Tensor) -> Tensor | None:
+def part_of_join(dim: int, root: Tensor) -> Tensor | None:
     piece, joined = _piece(root.node), root.node.all_input_nodes[0]
     if piece is None or piece[2] or piece[0] != Tensor(joined).axis(dim):
         return None
-    start = 0
-    for part in parts:
-        if not isinstance(size := part.dim_at(dim), int):
-            return None
-        if piece[1] == range(start, start + size):
-            return part if same_module(joined, root.node) else None
+    parts: Any = joined.args[0]
+    index = per_sweep((_runs, joined), lambda: _runs(parts, dim)).get(piece[1])
+    if index is None or not same_module(joined, root.node):
+        return None
+    return Tensor(parts[index])
+
+
+def _runs(parts: Any, dim: int) -> dict[range, int]:
+    """The position among `parts` of each that fills a known run of their join."""
+    runs, start = {}, 0
+    for index, part in enumerate(parts if isinstance(parts, tuple | list) else ()):
+        if not isinstance(size := Tensor(part).dim_at(dim), int):
+            break
+        runs[range(start, start + size)] = index
         start += size
-    return None
+    return runs
 
 
 @LATER.add(lambda x, key: x[key])
@@ -167,8 +176,8 @@ def split(x: Tensor, root: Tensor) -> Tensor | None:
     runs = {
         user: piece[1]
         for user in x.node.users
-        if (piece := _piece(user)) and (piece[0], piece[2]) == (axis, drops)
         if same_module(user, root.node)
+        if (piece := _piece(user)) and (piece[0], piece[2]) == (axis, drops)
     }
     nodes = sorted(runs, key=lambda user: runs[user].start)
     edges = [0, *(runs[node].stop for node in nodes)]
@@ -194,6 +203,8 @@ def unbind(x: Tensor, count: int, dim: int, root: Tensor) -> Tensor | None:
     if not x.rank or x.dim_at(dim) != count:
         return None
     chunks = root.node.all_input_nodes[0].all_input_nodes[0]
+    if per_sweep((unbind, chunks), lambda: root) is not root:
+        return None  # the first part has answered for all
     if any(op_name(user) != "getitem" for user in chunks.users):
         return None
     parts = sorted(chunks.users, key=lambda part: wrap(part.args[-1]))

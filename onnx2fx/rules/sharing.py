@@ -11,20 +11,28 @@ from onnx2fx.graph.nodes import bodies, info, op_name, stored
 from onnx2fx.graph.notes import create, notes
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.edit import substitute
+from onnx2fx.rules.relays import spread_operands, swap_operands
 
 
 def share_subexpressions(graph: fx.Graph) -> None:
     seen: dict[Hashable, fx.Node] = {}
-    for node in list(graph.nodes):
-        if not op_name(node) or notes(node).random or bodies(node):
-            continue
-        if notes(node).unshared:
-            continue
-        key: Hashable = node.target, _key(node.args), _key(tuple(node.kwargs.items()))
-        if op_name(node) == "size" and info(node).value is not None:
-            key = info(node).value
-        if (first := seen.setdefault(key, node)) is not node:
-            substitute(node, first)
+    nodes = list(graph.nodes)
+    with spread_operands(graph) as restore:
+        for node in nodes:
+            restore(node)
+            if not op_name(node) or notes(node).random or bodies(node):
+                continue
+            if notes(node).unshared:
+                continue
+            key: Hashable = (
+                node.target,
+                _key(node.args),
+                _key(tuple(node.kwargs.items())),
+            )
+            if op_name(node) == "size" and info(node).value is not None:
+                key = info(node).value
+            if (first := seen.setdefault(key, node)) is not node:
+                substitute(node, first)
 
 
 def _key(value: Any) -> Hashable:
@@ -50,10 +58,15 @@ def _stored_key(data: Stored) -> Hashable:
 
 def separate_stored(graph: fx.Graph) -> None:
     """Put a `get_attr` of its own just before each user, and in the user's module."""
-    for node in list(filter(stored, graph.nodes)):
-        for user in list(node.users):
+    nodes = list(filter(stored, graph.nodes))
+    copies: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
+    for node in nodes:
+        for user in node.users:
             noted = notes(node).copy(origin=notes(user).origin or notes(node).origin)
+            own = copies[user] = copies.pop(user, {})
             with graph.inserting_before(user):
-                copy = create(graph, "get_attr", node.target, noted=noted)
-            user.replace_input_with(node, copy)
+                own[node] = create(graph, "get_attr", node.target, noted=noted)
+    for user, own in copies.items():
+        swap_operands(user, own)
+    for node in nodes:
         graph.erase_node(node)

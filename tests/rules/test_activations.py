@@ -75,3 +75,11 @@ def test_tolerance_follows_the_dtype():
 def test_integers_are_left_alone():
     model = build("int64[3] x", "y = Clip(x, low, high)", low=0, high=6)
     assert calls(model, {"x": np.array([-1, 3, 9])}) == {"clamp": 1}
+
+
+@pytest.mark.parametrize(("axis", "fused"), [([1], True), ([0], False)])
+def test_log_softmax(axis, fused):
+    body = """m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, axis)
+        l = Log(s) y = Sub(d, l)"""
+    model = build("float[N, 7] x", body, last=[1], axis=axis)
+    assert (calls(model, FEEDS) == {"log_softmax": 1}) == fused

@@ -35,6 +35,13 @@ CONSTANTS = {
         ("a = Slice(x, at1, at3, at0) y = Slice(a, at1, at5, at0)", {"getitem": 2}),
         ("a = Abs(x) b = Abs(x) y = Add(a, b)", {"abs": 1, "add": 1}),
         ("m = Less(x, zero) y = Where(m, half, x)", {"lt": 1, "masked_fill": 1}),
+        ("a = Max(x, half) y = Min(a, one)", {"clamp": 1}),
+        ("a = Min(x, half) y = Max(a, one)", {"clamp": 2}),
+        (
+            """a = Slice(x, at0, at1, at1) m = Less(a, zero) s = Shape(x)
+            e = Expand(m, s) y = Where(e, half, one)""",
+            {"getitem": 1, "lt": 1, "where": 1, "expand": 1},
+        ),
         ("a = Abs(x) r = Sqrt(a) y = Div(one, r)", {"abs": 1, "rsqrt": 1}),
         (
             "a = Slice(x, at0, at1, at1) s = Shape(x) e = Expand(a, s) y = Mul(x, e)",
