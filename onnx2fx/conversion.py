@@ -9,9 +9,9 @@ from onnx2fx import pipeline, plugins
 from onnx2fx.errors import OutputError, about
 from onnx2fx.ops.registry import CUSTOM
 from onnx2fx.options import Options
+from onnx2fx.output.generated_files import GeneratedFiles
 from onnx2fx.output.importing import compiled
 from onnx2fx.output.origin import origin
-from onnx2fx.output.pair import Pair
 from onnx2fx.output.paths import readable
 from onnx2fx.output.staging import clean_up
 from onnx2fx.output.weights import Progress, holds_tensors
@@ -41,9 +41,9 @@ def convert_to(
 ) -> Conversion:
     plugins.load_plugins(options.plugin)
     with about(source):
-        model, pair = read(source), Pair(module_path, force)
-        _protect_source(source, model, pair)
-        found = pair.stamp()
+        model, files = read(source), GeneratedFiles(module_path, force)
+        _protect_source(source, model, files)
+        found = files.stamp()
         clean_up(module_path)
         custom_ops = any((n.domain, n.op) in CUSTOM for n in model.graph.all_nodes())
         entries = origin(source, model, title(source), options, custom_ops)
@@ -54,16 +54,16 @@ def convert_to(
         translation = pipeline.translate(model, title(source), options)
         if translation.warnings:
             entries["warnings"] = str(len(translation.warnings))
-        if pair.holds(translation.code, entries):
+        if files.holds(translation.code, entries):
             return Conversion(False, translation.warnings)
         if (
             found
             and _differs_only_in_release(found, entries)
-            and not holds_tensors(pair.weights, translation.tensors)
+            and not holds_tensors(files.weights, translation.tensors)
         ):
-            return Conversion(False, [*translation.warnings, _kept(pair, found)])
+            return Conversion(False, [*translation.warnings, _kept(files, found)])
         compiled(translation.code)  # never write what can't be imported
-        pair.write(translation, entries, progress)
+        files.write(translation, entries, progress)
         return Conversion(True, translation.warnings)
 
 
@@ -72,19 +72,19 @@ def _differs_only_in_release(old: Mapping[str, str], new: Mapping[str, str]) -> 
     return same and old.get("version") != new["version"]
 
 
-def _kept(pair: Pair, stamp: Mapping[str, str]) -> str:
+def _kept(files: GeneratedFiles, stamp: Mapping[str, str]) -> str:
     return (
-        f"{pair.module} is kept as onnx2fx {stamp.get('version')} wrote it. A newer "
+        f"{files.module} is kept as onnx2fx {stamp.get('version')} wrote it. A newer "
         "form exists, but checkpoints of this one wouldn't fit it; write it elsewhere, "
         "or overwrite this one with --force (force=True in Python)"
     )
 
 
-def _protect_source(source: Source, model: Model, pair: Pair) -> None:
+def _protect_source(source: Source, model: Model, files: GeneratedFiles) -> None:
     """External data is often called model.safetensors. Not even --force replaces it."""
     inputs = {extent.path for extent in model.external}
     if isinstance(source, str | os.PathLike):
         inputs.add(Path(source))
-    for output in filter(os.path.exists, (pair.module, pair.weights)):
+    for output in filter(os.path.exists, (files.module, files.weights)):
         if any(map(output.samefile, inputs)):
             raise OutputError(f"{output} is part of the model itself; write elsewhere")

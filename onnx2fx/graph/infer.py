@@ -19,7 +19,6 @@ from onnx2fx.graph.nodes import info
 from onnx2fx.graph.ops import Trait, names_with, op_named, op_of
 
 Inference = Callable[..., Info | None]
-ARITHMETIC, COMPARISONS = names_with(Trait.ARITHMETIC), names_with(Trait.COMPARISON)
 
 
 def infer(node: fx.Node) -> Info:

@@ -49,9 +49,11 @@ class Trait(Flag):
     ACTIVATION = auto()
     NORM = auto()
     CONVOLUTION = auto()
-    KERNEL = auto()  # its second operand is a layer's matrix, table or kernel
+    LINEAR = auto()
+    LOOKUP = auto()
     LAYER = auto()  # its operands after the first are the weights of an `nn` layer
     ATTENTION = auto()
+    FOURIER = auto()  # a transform, or the complex numbers that go into one
     MODERATE = auto()  # gives numbers that are small beside those of a mask
 
     VARIADIC = auto()  # `x.reshape(2, 3)` is `x.reshape((2, 3))`
@@ -151,16 +153,19 @@ _define("zeros ones full", Trait.FILL)
 _define("arange eye", Trait.PATTERN)
 _define("argmax argmin nonzero", Trait.POSITIONS)
 
-_define("linear embedding", Trait.KERNEL | Trait.LAYER)
+_define("linear", Trait.LINEAR | Trait.LAYER)
+_define("embedding", Trait.LOOKUP | Trait.LAYER)
 _define(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
-    Trait.CONVOLUTION | Trait.KERNEL | Trait.LAYER,
+    Trait.CONVOLUTION | Trait.LAYER,
 )
 _define(
     "batch_norm instance_norm layer_norm rms_norm group_norm",
     Trait.NORM | Trait.LAYER | Trait.KEEPS_TYPE,
 )
 _define("prelu", Trait.LAYER | Trait.KEEPS_TYPE)
+_define("stft fft_fft fft_ifft fft_rfft fft_irfft", Trait.FOURIER)
+_define("complex signal.from_parts", Trait.FOURIER)
 _define("scaled_dot_product_attention", Trait.ATTENTION)
 _define(
     """linear matmul einsum embedding conv1d conv2d layer_norm rms_norm sigmoid tanh

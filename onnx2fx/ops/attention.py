@@ -8,7 +8,7 @@ from onnx2fx.errors import InvalidModelError
 from onnx2fx.graph.coerce import as_tensor
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.ops import heads
+from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.registry import Subgraph, op
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node
@@ -50,9 +50,9 @@ def attention(
         raise InvalidModelError("nonpad_kv_seqlen can't be combined with past_key")
     if qk_matmul_output_mode not in range(4):
         raise InvalidModelError("qk_matmul_output_mode must be 0, 1, 2 or 3")
-    q = heads.split_heads(query, q_num_heads)
-    k = heads.appended(past_key, heads.split_heads(key, kv_num_heads))
-    v = heads.appended(past_value, heads.split_heads(value, kv_num_heads))
+    q = steps.split_heads(query, q_num_heads)
+    k = steps.appended(past_key, steps.split_heads(key, kv_num_heads))
+    v = steps.appended(past_value, steps.split_heads(value, kv_num_heads))
     if mask is not None:
         mask = _fitted(mask, q, k, may_be_short=node.opset >= 24)
 
@@ -69,20 +69,20 @@ def attention(
         if lengths is not None:
             offset = lengths - q.size(2)
         limits = {"before": before, "after": after, "lengths": lengths}
-        mask = heads.masked(heads.visible_keys(q, k, offset, **limits), mask)
+        mask = steps.masked(steps.visible_keys(q, k, offset, **limits), mask)
     if fused:
         mask = None if mask is None else _widened(mask)
-        y = heads.attend(
+        y = steps.attend(
             _widened(q), _widened(k), v, mask, causal=causal, scale=scale
         ).to(q.dtype)
-        return [heads.merge_heads(y, like=query), k, v]
+        return [steps.merge_heads(y, like=query), k, v]
 
-    raw = heads.scores_of(q, k, scale)
-    capped = heads.capped(raw, softcap)
-    scores = heads.masked(capped, mask).like(raw)
+    raw = steps.scores_of(q, k, scale)
+    capped = steps.capped(raw, softcap)
+    scores = steps.masked(capped, mask).like(raw)
     wide = scores.to(precision)
     weights = call(runtime.masked_softmax, wide).like(wide).to(q.dtype)
-    y = heads.merge_heads(heads.weighted(weights, v), like=query)
+    y = steps.merge_heads(steps.weighted(weights, v), like=query)
     return [y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]]
 
 
@@ -112,12 +112,12 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    split = heads.split_heads(x, num_heads)
-    heads.check_rotary_width(cos, rotary_embedding_dim or split.dim_at(3))
+    split = steps.split_heads(x, num_heads)
+    steps.check_rotary_width(cos, rotary_embedding_dim or split.dim_at(3))
     if positions is not None:
         cos, sin = cos[positions], sin[positions]
-    y = heads.rotated(split, cos, sin, interleaved)
-    return heads.merge_heads(y, like=x).like(x)
+    y = steps.rotated(split, cos, sin, interleaved)
+    return steps.merge_heads(y, like=x).like(x)
 
 
 @op("LinearAttention", since=27)
@@ -142,30 +142,30 @@ def linear_attention(
             f"update_rule {update_rule!r} doesn't fit the decay and beta inputs given"
         )
     count = v_num_heads or kv_num_heads
-    q, k = heads.split_heads(query, q_num_heads), heads.split_heads(key, kv_num_heads)
-    v = heads.split_heads(value, count)
+    q, k = steps.split_heads(query, q_num_heads), steps.split_heads(key, kv_num_heads)
+    v = steps.split_heads(value, count)
     if max(q_num_heads, count) % kv_num_heads or (
         v_num_heads and (q_num_heads != kv_num_heads or count < kv_num_heads)
     ):
         raise InvalidModelError("the numbers of heads don't fit each other")
     given = {
         "state": state,
-        "decay": None if decay is None else heads.split_heads(decay, count),
+        "decay": None if decay is None else steps.split_heads(decay, count),
         "beta": beta,
         "scale": scale or None,
         "history": any(node.outputs[2:]) or None,
     }
     settings = {name: each for name, each in given.items() if each is not None}
     result = call(runtime.linear_attention, q, k, v, **settings)
-    batch, _, tokens, key_size = heads.sizes_of(q, 4)
-    size, dtype = heads.sizes_of(v, 4)[3], q.dtype if state is None else state.dtype
+    batch, _, tokens, key_size = steps.sizes_of(q, 4)
+    size, dtype = steps.sizes_of(v, 4)[3], q.dtype if state is None else state.dtype
     parts = (
         Info(q.dtype, (batch, max(q_num_heads, count), tokens, size)),
         Info(dtype, (batch, count, key_size, size)),
         Info(dtype, (batch, tokens if given["history"] else 0, count, key_size, size)),
     )
     y, *states = result.typed(parts=parts).unpack(3)
-    return [heads.merge_heads(y), *states]
+    return [steps.merge_heads(y), *states]
 
 
 @op("FlexAttention", domain="ai.onnx.preview")
@@ -182,10 +182,10 @@ def flex_attention(
     usual = torch.promote_types(query.dtype, torch.float32)
     precision = torch_dtype(softmax_precision) if softmax_precision else usual
     if score_mod is None and prob_mod is None and precision == usual:
-        return heads.attend(query, key, value, scale=scale)
-    scores = heads.scores_of(query.to(precision), key.to(precision), scale)
+        return steps.attend(query, key, value, scale=scale)
+    scores = steps.scores_of(query.to(precision), key.to(precision), scale)
     weights = _modified(_modified(scores, score_mod).softmax(dim=-1), prob_mod)
-    return heads.weighted(weights, value).to(query.dtype)
+    return steps.weighted(weights, value).to(query.dtype)
 
 
 def _modified(x: Tensor, modifier: Subgraph | None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import fx
 from onnx2fx.graph import dims
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.reader.stored import Stored
 from onnx2fx.rules.edit import before, substitute, wrap
@@ -16,10 +17,6 @@ from onnx2fx.rules.views import axis_order, is_reshape
 from onnx2fx.rules.weights import behind_views, per_feature
 
 RULES = Rules()
-_FEATURE_AXES = {
-    "linear": -1,
-    **{f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)},
-}
 
 
 @RULES.add(lambda y, b: y + b)
@@ -29,7 +26,7 @@ def bias_behind_views(y: Tensor, b: Tensor) -> Tensor | None:
     if data is None or not data.learned:
         return None
     layer, *views = _with_views(y.node)
-    if op_name(layer) not in _FEATURE_AXES or len(layer.args) != 2:
+    if not has(layer, Trait.CONVOLUTION | Trait.LINEAR) or len(layer.args) != 2:
         return None
     if any(len(node.users) > 1 for node in (layer, *views)):
         return None
@@ -68,7 +65,7 @@ def _features(layer: fx.Node, views: list[fx.Node]) -> range | None:
     """The axes that hold a layer's features after `views`, and nothing else."""
     if not (shape := info(layer).shape):
         return None
-    axis = _FEATURE_AXES[op_name(layer)] % len(shape)
+    axis = 1 if has(layer, Trait.CONVOLUTION) else len(shape) - 1
     span: range | None = range(axis, axis + 1)
     for view in views:
         if span is None or (new := info(view).shape) is None:

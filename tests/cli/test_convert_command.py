@@ -31,9 +31,9 @@ from tests.support import parse
 SABOTAGE = """
 import os, signal, time
 from pathlib import Path
-from onnx2fx.output import pair
+from onnx2fx.output import generated_files
 
-def write_weights(tensors, file, progress, original=pair.write_weights):
+def write_weights(tensors, file, progress, original=generated_files.write_weights):
     digest = original(tensors, file, progress)
     print("noise from a plugin")
     if "killed" in file.name:
@@ -46,7 +46,7 @@ def write_weights(tensors, file, progress, original=pair.write_weights):
         time.sleep(600)
     return digest
 
-pair.write_weights = write_weights
+generated_files.write_weights = write_weights
 """
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2fx
-from tests.support import check, code_of, parse, randn, run_onnxruntime, single
+from tests.support import check, randn, run_onnxruntime, single
 
 IMAGE = randn(2, 3, 5, 6)
 
@@ -64,17 +64,6 @@ def test_erfc():
     x = np.float32([-2, 0, 0.5, 6])
     wanted = np.float32([math.erfc(each) for each in x])
     check(*single("Erfc", x), expected=[[wanted]], atol=0)
-
-
-@pytest.mark.parametrize(("half", "fused"), [(0.5, True), (0.6, False)])
-def test_gelu_by_erfc(half, fused):
-    body = "n = Neg(x) s = Mul(n, r) e = Erfc(s) a = Mul(h, x) y = Mul(a, e)"
-    constants = {"h": np.float32(half), "r": np.float32(math.sqrt(0.5))}
-    model = parse(f"g (float[4] x) => (y) {{ {body} }}", **constants)
-    x = randn(4)
-    wanted = np.float32([half * v * math.erfc(-v / math.sqrt(2)) for v in x])
-    check(model, {"x": x}, expected=[[wanted]])
-    assert ("gelu" in code_of(model)) == fused
 
 
 @pytest.mark.parametrize(

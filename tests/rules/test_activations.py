@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,11 @@ def test_log_softmax(axis, fused):
         l = Log(s) y = Sub(d, l)"""
     model = build("float[N, 7] x", body, last=[1], axis=axis)
     assert (calls(model, FEEDS) == {"log_softmax": 1}) == fused
+
+
+@pytest.mark.parametrize(("half", "fused"), [(0.5, True), (0.6, False)])
+def test_gelu_by_erfc(half, fused):
+    body = "n = Neg(x) s = Mul(n, r) e = Erfc(s) a = Mul(h, x) y = Mul(a, e)"
+    model, x = build("float[4] x", body, h=half, r=math.sqrt(0.5)), randn(4)
+    wanted = np.float32([half * v * math.erfc(-v / math.sqrt(2)) for v in x])
+    assert ("gelu" in calls(model, {"x": x}, expected=[[wanted]])) == fused

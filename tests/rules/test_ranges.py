@@ -100,3 +100,12 @@ def test_an_image_mask_indexed_by_whole_ranges():
     axes = {"after": [1, 2, 3], "before": [0, 1, 2]}
     model = build("bool[B, H, W] image", sizes + body, two=2, **axes, **NUMBERS)
     assert "arange" not in calls(model, {"image": randn(2, 3, 5) > 0})
+
+
+def test_an_expand_goes_once_the_positions_show_it_to_be_needless():
+    body = """n = Shape<start=1, end=2>(x) p = Slice(ids, at0, n, at1)
+        e = Gather(table_weight, p) a = Add(x, e) s = Shape(a) w = Expand(x, s)
+        y = Concat<axis=2>(a, w)"""
+    constants = {"ids": np.arange(80)[None], "table_weight": randn(80, 3), **NUMBERS}
+    model = build("float[B, N, 3] x", body, **constants)
+    assert "expand" not in calls(model, {"x": randn(2, 5, 3)}, {"x": randn(2, 1, 3)})

@@ -9,7 +9,7 @@ from onnx2fx.graph import dims
 from onnx2fx.graph.coerce import Int
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.values import Tensor, call
-from onnx2fx.ops import heads
+from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import settings
@@ -46,17 +46,17 @@ def attention(
         past_sequence_length=past_sequence_length is not None,
     )
     packed = x @ weight if bias is None else x @ weight + bias
-    packed.typed(shape=[*heads.sizes_of(x, 3)[:2], weight.dim_at(1)])
+    packed.typed(shape=[*steps.sizes_of(x, 3)[:2], weight.dim_at(1)])
     q, k, v = (
-        heads.split_heads(p, num_heads) for p in _thirds(packed, qkv_hidden_sizes)
+        steps.split_heads(p, num_heads) for p in _thirds(packed, qkv_hidden_sizes)
     )
     if past is not None:
-        k, v = heads.appended(past[0], k), heads.appended(past[1], v)
+        k, v = steps.appended(past[0], k), steps.appended(past[1], v)
     added = _additive(mask, attention_bias, k, mask_filter_value)
     y = _attend(q, k, v, added, unidirectional, scale)
     if not any(node.outputs[1:]):
         return [y]
-    return [y, call(torch.stack, [k, v]).typed(k.dtype, [2, *heads.sizes_of(k, 4)])]
+    return [y, call(torch.stack, [k, v]).typed(k.dtype, [2, *steps.sizes_of(k, 4)])]
 
 
 @op("MultiHeadAttention", domain=DOMAIN)
@@ -84,10 +84,10 @@ def multi_head_attention(
     if (past_key is None) != (past_value is None):
         raise InvalidModelError("past_key and past_value must be given together")
     if key is None:
-        heads.sizes_of(query, 5)
+        steps.sizes_of(query, 5)
         query, key, value = (query[:, :, :, i].flatten(2) for i in range(3))
     elif value is None:
-        heads.sizes_of(key, 5)
+        steps.sizes_of(key, 5)
         key, value = (key[:, :, :, i].flatten(2) for i in range(2))
     if bias is not None:
         if key.rank is None:
@@ -97,11 +97,11 @@ def multi_head_attention(
         if key.rank == 3:  # keys that come as heads are from a cache, and have it
             key = (key + bias[size : 2 * size]).like(key)
             value = (value + bias[2 * size :]).like(value)
-    q = heads.split_heads(query, num_heads)
-    new_k = heads.split_heads(key, num_heads)
-    k = heads.appended(past_key, new_k)
-    v = heads.appended(past_value, heads.split_heads(value, num_heads))
-    counts = dims.static(heads.sizes_of(q, 4)[2:3] + heads.sizes_of(new_k, 4)[2:3])
+    q = steps.split_heads(query, num_heads)
+    new_k = steps.split_heads(key, num_heads)
+    k = steps.appended(past_key, new_k)
+    v = steps.appended(past_value, steps.split_heads(value, num_heads))
+    counts = dims.static(steps.sizes_of(q, 4)[2:3] + steps.sizes_of(new_k, 4)[2:3])
     if unidirectional and counts and counts[0] not in (1, counts[1]):
         # onnxruntime's own kernels disagree on where the diagonal is then.
         raise UnsupportedError("unidirectional needs as many new keys as queries")
@@ -161,29 +161,29 @@ def group_query_attention(
             positions = call(runtime.step_positions, positions, q.size(2), total)
             positions.typed(torch.int64, [None, q.dim_at(2)])
         cos, sin = _tables(cos, sin, start if positions is None else positions, q)
-        q = heads.rotated(q, cos, sin, rotary_interleaved)
-        k = heads.rotated(k, cos, sin, rotary_interleaved)
+        q = steps.rotated(q, cos, sin, rotary_interleaved)
+        k = steps.rotated(k, cos, sin, rotary_interleaved)
     k, v = _cached(past_key, k, lengths, total), _cached(past_value, v, lengths, total)
     before = local_window_size - 1 if local_window_size >= 0 else None
     limits = {"before": before, "after": 0 if causal else None, "lengths": lengths}
-    mask = heads.visible_keys(q, k, start, **limits)
+    mask = steps.visible_keys(q, k, start, **limits)
     if attention_bias is not None:
         padded = call(runtime.pad_mask, attention_bias, k).typed(q.dtype)
-        mask = heads.masked(padded, mask)
+        mask = steps.masked(padded, mask)
     sinks = head_sink is not None or smooth_softmax == 1
     if softcap <= 0 and not sinks:
         return [
-            heads.merge_heads(heads.attend(q, k, v, mask, scale=scale or None)),
+            steps.merge_heads(steps.attend(q, k, v, mask, scale=scale or None)),
             k,
             v,
         ]
-    raw = heads.scores_of(q, k, scale or None)
-    scores = heads.masked(heads.capped(raw, softcap), mask)
+    raw = steps.scores_of(q, k, scale or None)
+    scores = steps.masked(steps.capped(raw, softcap), mask)
     if sinks:
         weights = call(runtime.sink_softmax, scores, head_sink)
     else:
         weights = call(runtime.masked_softmax, scores)
-    return [heads.merge_heads(heads.weighted(weights.like(raw), v)), k, v]
+    return [steps.merge_heads(steps.weighted(weights.like(raw), v)), k, v]
 
 
 @op("RotaryEmbedding", domain=DOMAIN)
@@ -202,10 +202,10 @@ def rotary_embedding(
     _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if x.rank != 4 and not num_heads:
         num_heads = x.size(-1) // (2 * cos.size(1))
-    split = heads.split_heads(x, num_heads)
-    heads.check_rotary_width(cos, rotary_embedding_dim or split.dim_at(3))
-    y = heads.rotated(split, *_tables(cos, sin, positions, split), interleaved)
-    return heads.merge_heads(y, like=x).like(x)
+    split = steps.split_heads(x, num_heads)
+    steps.check_rotary_width(cos, rotary_embedding_dim or split.dim_at(3))
+    y = steps.rotated(split, *_tables(cos, sin, positions, split), interleaved)
+    return steps.merge_heads(y, like=x).like(x)
 
 
 def _refuse(**features: int) -> None:
@@ -216,7 +216,7 @@ def _refuse(**features: int) -> None:
 
 def _thirds(packed: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
     """Queries, keys and values from the features of one tensor."""
-    batch, tokens, features = heads.sizes_of(packed, 3)
+    batch, tokens, features = steps.sizes_of(packed, 3)
     if sizes and len(sizes) != 3:
         raise InvalidModelError("qkv_hidden_sizes must have three items")
     widths = sizes or (dims.floordiv(features, 3),) * 3
@@ -233,8 +233,8 @@ def _grouped_heads(
         return list(map(heads.split_heads, (query, key, value), counts))
     if key is not None or value is not None:
         raise InvalidModelError("key and value must be given together")
-    packed = heads.split_heads(query, sum(counts))
-    batch, _, tokens, size = heads.sizes_of(packed, 4)
+    packed = steps.split_heads(query, sum(counts))
+    batch, _, tokens, size = steps.sizes_of(packed, 4)
     infos = tuple(Info(query.dtype, (batch, n, tokens, size)) for n in counts)
     return packed.split(counts, dim=1).typed(parts=infos).unpack(3)
 
@@ -250,7 +250,7 @@ def _tables(
 
 
 def _cached(past: Tensor | None, new: Tensor, lengths: Tensor, total: Any) -> Tensor:
-    batch, count, _, size = heads.sizes_of(new, 4)
+    batch, count, _, size = steps.sizes_of(new, 4)
     cache = call(runtime.update_cache, past, new, lengths, total)
     return cache.typed(new.dtype, [batch, count, None, size])
 
@@ -262,7 +262,7 @@ def _additive(
         return bias
     _refuse(a_mask_of_rank_4=mask.rank == 4)
     padding = call(runtime.padding_bias, mask, key, **settings(fill=(fill, _FILL)))
-    return heads.masked(padding.typed(key.dtype), bias)
+    return steps.masked(padding.typed(key.dtype), bias)
 
 
 def _attend(
@@ -276,6 +276,6 @@ def _attend(
     causal = bool(unidirectional) and mask is None and q.dim_at(2) == k.dim_at(2)
     if unidirectional and not causal:
         offset = k.size(2) - q.size(2)
-        mask = heads.masked(heads.visible_keys(q, k, offset, after=0), mask)
-    y = heads.attend(q, k, v, mask, causal=causal, scale=scale or None, grouped=False)
-    return heads.merge_heads(y)
+        mask = steps.masked(steps.visible_keys(q, k, offset, after=0), mask)
+    y = steps.attend(q, k, v, mask, causal=causal, scale=scale or None, grouped=False)
+    return steps.merge_heads(y)

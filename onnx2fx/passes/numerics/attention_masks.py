@@ -8,17 +8,15 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules import masking
 from onnx2fx.rules.edit import Editor, before, wrap
-from onnx2fx.rules.views import is_reshape
 from onnx2fx.runtime.attention import limit_mask
-
-_ATTENTION = "scaled_dot_product_attention"
 
 
 def halve_lowest_masks(graph: fx.Graph) -> None:
-    calls = [node for node in graph.nodes if op_name(node) == _ATTENTION]
+    calls = [node for node in graph.nodes if has(node, Trait.ATTENTION)]
     for mask in dict.fromkeys(node.kwargs.get("attn_mask") for node in calls):
         if not isinstance(mask, fx.Node) or mask.graph is not graph:
             continue
@@ -29,7 +27,7 @@ def halve_lowest_masks(graph: fx.Graph) -> None:
         low, _ = masking.value_range(x, {})
         if not -torch.inf < low < lowest / 2 or masking.leaves_rows_open(x, True):
             continue
-        users = [user for user in mask.users if op_name(user) == _ATTENTION]
+        users = [user for user in mask.users if has(user, Trait.ATTENTION)]
         if len(users) < len(mask.users) or not _halve_literal(mask, lowest):
             with Editor(graph).activate(), before(mask.next, owner=mask):
                 limited = call(limit_mask, x).like(x).node
@@ -39,7 +37,7 @@ def halve_lowest_masks(graph: fx.Graph) -> None:
 
 def _halve_literal(node: fx.Node, lowest: float) -> bool:
     """Change the number itself, if just one step brings it into the mask."""
-    while is_reshape(node) or op_name(node) in ("getitem", "expand"):
+    while has(node, Trait.RESHAPE | Trait.INDEX | Trait.EXPAND):
         node = node.all_input_nodes[0]
         if len(node.users) > 1:
             return False

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.infer import COMPARISONS
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import Notes, create, notes
+from onnx2fx.graph.ops import Trait, has
 
 
 def cast_for(users: list[fx.Node], node: fx.Node, dtype: torch.dtype) -> None:
@@ -33,8 +33,7 @@ def _cast(node: fx.Node, beside: fx.Node, dtype: torch.dtype, pinned: bool) -> f
 
 
 def takes_any_float(node: fx.Node) -> bool:
-    name = op_name(node)
-    return name == "to" or name in COMPARISONS or info(node).host
+    return has(node, Trait.CAST | Trait.COMPARISON) or info(node).host
 
 
 def is_float(node: fx.Node) -> bool:

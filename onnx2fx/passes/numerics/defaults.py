@@ -3,9 +3,9 @@
 import torch
 from torch import fx
 
-from onnx2fx.graph.infer import ARITHMETIC
 from onnx2fx.graph.nodes import info, op_name
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float,
@@ -20,7 +20,7 @@ def cast_defaults(graph: fx.Graph) -> None:
     """`torch.where(mask, 0.0, -1e9)` has torch's default dtype, not the model's."""
     for node in list(graph.nodes):
         name, known = op_name(node), info(node)
-        takes_numbers = name == "where" or name in ARITHMETIC
+        takes_numbers = name == "where" or has(node, Trait.ARITHMETIC)
         if takes_numbers and is_float32(node) and not known.pinned:
             users = [user for user in node.users if not takes_any_float(user)]
             if not users or any(map(is_float, node.all_input_nodes)):

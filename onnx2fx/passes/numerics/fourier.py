@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import info, op_name
+from onnx2fx.graph.nodes import info
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float32,
@@ -14,13 +15,11 @@ from onnx2fx.passes.numerics.casts import (
     takes_any_float,
 )
 
-_TRANSFORMS = ("stft", "fft_", "complex", "signal.from_parts")
-
 
 def widen_transforms(graph: fx.Graph, dtype: torch.dtype) -> None:
     spectra: set[fx.Node] = set()
     for node in list(graph.nodes):
-        if op_name(node).startswith(_TRANSFORMS):
+        if has(node, Trait.FOURIER):
             for operand in node.all_input_nodes:
                 if is_float32(operand) and not info(operand).pinned:
                     pin_for(node, operand, torch.float32)

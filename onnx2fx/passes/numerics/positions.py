@@ -12,10 +12,10 @@ import torch
 from torch import fx
 
 from onnx2fx.graph.coerce import is_literal
-from onnx2fx.graph.infer import ARITHMETIC, COMPARISONS
 from onnx2fx.graph.info import Info
 from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float,
@@ -52,7 +52,7 @@ def _on_positions(graph: fx.Graph, dtype: torch.dtype) -> list[fx.Node]:
         if info(node).dtype in (torch.float32, dtype) and _is_plain(node):
             free.add(node)
             pending += [node] * (name in ("sin", "cos"))
-        elif _makes_whole(node) or (name in COMPARISONS and node in counted):
+        elif _makes_whole(node) or (has(node, Trait.COMPARISON) and node in counted):
             pending += floats
     found: set[fx.Node] = set()
     while pending:
@@ -106,7 +106,7 @@ def _is_buffer(node: fx.Node) -> bool:
 def _promotes(node: fx.Node, inside: set[fx.Node]) -> bool:
     """Whether torch widens all operands by itself; a scalar tensor has no say."""
     operands = inside.intersection(node.all_input_nodes)
-    return op_name(node) in ARITHMETIC and any(info(n).rank for n in operands)
+    return has(node, Trait.ARITHMETIC) and any(info(n).rank for n in operands)
 
 
 def _makes_whole(node: fx.Node) -> bool:

@@ -12,12 +12,11 @@ from torch import fx
 
 from onnx2fx.graph.nodes import op_name
 from onnx2fx.graph.notes import notes
+from onnx2fx.graph.ops import Trait, has
 from onnx2fx.graph.values import Tensor, call
 from onnx2fx.rules.edit import Editor, before
 from onnx2fx.runtime.signal import detach_empty_bins
 
-_LAYOUT = {"getitem", "unbind", "select", "split", "chunk", "transpose", "permute"}
-_LAYOUT |= {"reshape", "view", "squeeze", "unsqueeze", "index_select", "to", "float"}
 _TINY = 1e-30
 
 
@@ -61,6 +60,6 @@ def _is_phase(node: fx.Node) -> bool:
 
 
 def _before_views(value: Any) -> Any:
-    while op_name(value) in _LAYOUT:
+    while has(value, Trait.VIEW | Trait.SPLIT):
         value = value.args[0]
     return value

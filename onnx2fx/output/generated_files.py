@@ -18,7 +18,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass
-class Pair:
+class GeneratedFiles:
     module: Path
     force: bool
     _seen: object = None
