@@ -61,15 +61,16 @@ def test_a_misspelt_op_is_an_error(rules, use):
         use(rules)
 
 
-def test_rules_see_and_change_the_operands_of_a_wide_node():
+def test_rules_see_and_change_the_operands_of_a_wide_node(monkeypatch):
+    monkeypatch.setattr("onnx2fx.rules.relays._WIDE", 4)
     steps = [
         f"k{i} = Constant<value_float={i}.5>() a{i} = Add(x, k{i}) s{i} = Sigmoid(a{i})"
         f" m{i} = Mul(a{i}, s{i}) u{i} = Unsqueeze(m{i}, axis)"
-        for i in range(70)
+        for i in range(8)
     ]
-    join = f" y = Concat<axis=0>({', '.join(f'u{i}' for i in range(70))})"
+    join = f" y = Concat<axis=0>({', '.join(f'u{i}' for i in range(8))})"
     model = build("float[N] x", " ".join(steps) + join, axis=[0])
-    assert calls(model, x_of(3)) == {"add": 70, "silu": 70, "stack": 1}
+    assert calls(model, x_of(3)) == {"add": 8, "silu": 8, "stack": 1}
 
 
 def cases_of(test):
@@ -104,4 +105,5 @@ def test_every_rule_fires_in_a_test_in_this_folder(monkeypatch):
                 for case in cases_of(test):
                     with suppress(Converted):
                         test(**case)
-    assert not engine.RULE_NAMES - {rule for rule, _ in trace.fired}
+    unused = engine.RULE_NAMES - {rule for rule, _ in trace.fired}
+    assert not unused

@@ -94,3 +94,11 @@ def test_heads_are_joined_in_one_reshape(sizes, reshapes):
     body = "r = Reshape(x, rows) p = Gemm(r, fc_weight, fc_bias) y = Reshape(p, sizes)"
     model = build("float[2, N, 2, 2] x", body, rows=[-1, 4], sizes=sizes, **WEIGHTS)
     assert calls(model, x_of(2, 3, 2, 2)) == {"linear": 1, "reshape": reshapes}
+
+
+@pytest.mark.parametrize(("shape", "joins"), [((3, 1), True), ((3,), False)])
+def test_a_bias_behind_a_view_joins_its_convolution(shape, joins):
+    body = "c = Conv(x, conv_weight) s = Squeeze(c, axis) y = Add(s, conv_bias)"
+    weights = {"conv_weight": randn(3, 2, 1, 1), "conv_bias": randn(*shape)}
+    model = build("float[N, 2, 1, 3] x", body, axis=[2], **weights)
+    assert ("add" not in calls(model, {"x": randn(2, 2, 1, 3)})) == joins

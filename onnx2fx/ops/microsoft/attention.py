@@ -230,7 +230,7 @@ def _grouped_heads(
 ) -> list[Tensor]:
     counts = [count, shared, shared]
     if key is not None and value is not None:
-        return list(map(heads.split_heads, (query, key, value), counts))
+        return list(map(steps.split_heads, (query, key, value), counts))
     if key is not None or value is not None:
         raise InvalidModelError("key and value must be given together")
     packed = steps.split_heads(query, sum(counts))
