@@ -9,14 +9,15 @@ import torch
 from torch import fx, nn
 
 from onnx2fx import pipeline
-from onnx2fx.codegen.graph_module import graph_module
 from onnx2fx.conversion import convert_to, title
 from onnx2fx.errors import about
+from onnx2fx.graph.run import runnable
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate
 from onnx2fx.output.paths import module_name, weights_beside
 from onnx2fx.reader import Source, read
-from onnx2fx.structure import design
+from onnx2fx.recover import recovery_passes
+from onnx2fx.rules.runner import run
 
 
 @dataclass(frozen=True)
@@ -60,4 +61,5 @@ def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     settings = Options.of(options)
     with about(source):
         program = pipeline.to_program(read(source), settings)
-        return graph_module(design(program, flat=True))
+        run(program, recovery_passes(flat=True))
+        return runnable(program).eval()

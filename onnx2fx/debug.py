@@ -12,6 +12,7 @@ from onnx2fx.graph.show import show
 from onnx2fx.options import Options
 from onnx2fx.passes import passes
 from onnx2fx.reader import read
+from onnx2fx.recover import recovery_passes
 from onnx2fx.rules.engine import RULE_NAMES
 from onnx2fx.rules.tracing import Trace
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     options = Options(**{f.name: getattr(args, f.name) for f in fields(Options)})
-    names = [each.name for each in passes(options)]
+    names = [each.name for each in (*passes(options), *recovery_passes(options.flat))]
     unknown = {*args.dump_after} - {*names, "all"} | {*args.skip} - {
         *names,
         *RULE_NAMES,

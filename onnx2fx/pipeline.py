@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx2fx.batching import free_batch
-from onnx2fx.codegen import Printed, print_file
 from onnx2fx.dequantize import dequantize
+from onnx2fx.emit import Printed, print_file
 from onnx2fx.graph.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
@@ -16,9 +16,9 @@ from onnx2fx.passes import passes
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
+from onnx2fx.recover import recovery_passes
 from onnx2fx.reliance import requirements
 from onnx2fx.rules.runner import run
-from onnx2fx.structure import design
 
 _OBJECTS_PER_COLLECTION = 100_000
 _TRAINING_MODE = (
@@ -37,11 +37,6 @@ class Translation:
     @property
     def code(self) -> str:
         return self.printed.code
-
-    @property
-    def locations(self) -> dict[str, str]:
-        """Where in `code` each ONNX value is computed."""
-        return self.printed.locations()
 
 
 @contextmanager
@@ -76,8 +71,7 @@ def translate(
 ) -> Translation:
     """`title` is what the generated docstring calls the model."""
     program = to_program(model, options, **debugging)
-    layout = design(program, flat=options.flat)
-    warnings = program.warnings + [_TRAINING_MODE] * bool(layout.training)
-    return Translation(
-        print_file(layout, title), layout.tensors, warnings, layout.training
-    )
+    run(program, recovery_passes(options.flat), **debugging)
+    warnings = program.warnings + [_TRAINING_MODE] * bool(program.training)
+    printed = print_file(program, title)
+    return Translation(printed, program.tensors, warnings, program.training)

@@ -10,7 +10,7 @@ has Python's own `if` and `for` in their place.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -33,27 +33,45 @@ def branch(
 def loop(
     trips: int | None,
     conditional: bool,
-    carried: Sequence[Any],
-    gathered: int,
+    initial: Sequence[Any],
+    collected: int,
+    zipped: Sequence[Sequence[Any]],
     captures: Sequence[Any],
     *,
     bodies: Sequence[Body],
 ) -> tuple[Any, ...]:
-    """Run `body(trip, *carried, *captures)`, which gives `(*carried, *items)`.
+    """Run `body(trip, *carried, *items, *captures)`, for `(*carried, *results)`.
 
-    Returns the last carried values, then a list of each of the `gathered` items.
+    Each trip takes one item of each of the `zipped` lists, such as a layer. Returns
+    the last carried values, then a list of each of the `collected` results.
     If `conditional`, the first carried value must be true for a trip to start, and
     nothing else reads it.
     """
-    lists: list[list[Any]] = [[] for _ in range(gathered)]
-    for trip in itertools.count() if trips is None else range(trips):
+    carried, lists = initial, [list[Any]() for _ in range(collected)]
+    numbers = itertools.count() if trips is None else range(trips)
+    for trip, *items in zip(numbers, *zipped, strict=False):
         if conditional and not carried[0]:
             break
-        values = bodies[0](trip, *carried, *captures)
-        carried, items = values[: len(carried)], values[len(carried) :]
-        for collected, item in zip(lists, items, strict=True):
-            collected.append(item)
+        values = bodies[0](trip, *carried, *items, *captures)
+        carried = values[: len(initial)]
+        for each, value in zip(lists, values[len(initial) :], strict=True):
+            each.append(value)
     return (*carried, *lists)
+
+
+class For(NamedTuple):
+    """The arguments of a `loop` node: ONNX's loops and recovered ones alike."""
+
+    trips: Any
+    conditional: bool
+    initial: list[Any]
+    collected: int
+    zipped: list[fx.Node]
+    captures: list[fx.Node]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "For":
+        return cls._make(node.args)
 
 
 def fail(message: str) -> Any:
@@ -61,10 +79,14 @@ def fail(message: str) -> Any:
     raise RuntimeError(message)
 
 
+def captured(node: fx.Node, body: fx.Graph) -> Any:
+    """The outer values that `body` reads."""
+    return node.args[_position(node, body)]
+
+
 def captures(node: fx.Node, body: fx.Graph) -> dict[fx.Node, Any]:
     """The outer value behind each of `body`'s captured placeholders."""
-    outer: Any = node.args[_position(node, body)]
-    inner = placeholders(body)
+    outer, inner = captured(node, body), placeholders(body)
     return dict(zip(inner[len(inner) - len(outer) :], outer, strict=True))
 
 

@@ -25,6 +25,7 @@ class Info:
     host: bool = False  # a Python number (shape `()`) or list, not a tensor
     value: Dim | None = None  # of a host integer
     parts: tuple[Info, ...] | None = None  # of a Python tuple
+    is_module: bool = False  # a submodule, as a loop over a list of them has it
     pinned: bool = False  # gets no coarser when the model is given another dtype
 
     @classmethod
@@ -37,4 +38,5 @@ class Info:
 
     @property
     def is_tensor(self) -> bool:
-        return not (self.host or self.containers or self.parts is not None)
+        other = self.host or self.containers or self.is_module
+        return not other and self.parts is None

@@ -16,4 +16,5 @@ class Layer:
     # Constructor arguments by name, in order. Defaults are left out when printing.
     arguments: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Stored] = field(default_factory=dict)  # its whole state dict
+    original_path: tuple[str, ...] = ()  # in the source model, if the file tells it
     training: bool = False  # the ONNX file computes what it does after `train()`

@@ -33,6 +33,7 @@ class Notes:
 
     name: str | None = None  # of a variable that it must have
     role: str | None = None  # what to call it, if it gets a variable
+    maker: Path = ()  # the last of the submodules whose calls it stands for
 
     keyword: bool = False  # an input that may be left out, and is then None
     random: bool = False  # two evaluations differ

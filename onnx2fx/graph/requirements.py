@@ -105,3 +105,34 @@ class Dtype:
 
 
 Requirement = Sizes | Product | Between | Remainder | Rank | SameSize | Dtype
+
+
+def demand(required: Requirement, names: Sequence[str]) -> str:
+    """What an error says. `names` are those of the model's inputs."""
+    x = names[required.input]
+    match required:
+        case Sizes(_, shape):
+            sizes = ", ".join("*" if size is None else str(size) for size in shape)
+            return f"{x} must have shape [{sizes}]"
+        case Product(_, rank, start, stop, total):
+            span = f"{start or ''}:{stop if stop < rank else ''}"
+            return f"{x}.shape[{span}] must multiply to {total}"
+        case Between(_, axis, low, high):
+            sizes = f"{low} to {high}" if low else f"at most {high}"
+            return f"{x}.shape[{axis}] must be {sizes}"
+        case Remainder(_, axes, divisor, remainder):
+            size = f"a multiple of {divisor}" + (
+                f", plus {remainder}" if remainder else ""
+            )
+            listed = " and ".join(f"{x}.shape[{axis}]" for axis in axes)
+            return f"{listed} must be {size}"
+        case Rank(_, 0):
+            return f"{x} must be one number"
+        case Rank(_, rank):
+            return f"{x} must have {rank} {'axis' if rank == 1 else 'axes'}"
+        case SameSize(_, axis, other, other_axis):
+            return f"{x}.shape[{axis}] must be {names[other]}.shape[{other_axis}]"
+        case Dtype(_, dtype, True):
+            return f"{x} must be {str(dtype).removeprefix('torch.')}"
+        case Dtype(_, dtype):
+            return f"{x} must be a float tensor: {dtype} would wrap around"

@@ -12,6 +12,7 @@ from onnx2fx.graph.coerce import as_tensor
 from onnx2fx.graph.containers import or_default
 from onnx2fx.graph.dims import Sym
 from onnx2fx.graph.info import Info
+from onnx2fx.graph.module import Module
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
 from onnx2fx.graph.pruning import prune
@@ -72,7 +73,9 @@ def _lower(
         builder.graph.output(tuple(as_tensor(value).node for value in outputs))
     prune(builder.graph)
     warnings = list(dict.fromkeys(builder.warnings))
-    return Program(model, builder.graph, warnings, optional, builder.steps)
+    return Program(
+        model, Module(forward=builder.graph), warnings, optional, builder.steps
+    )
 
 
 def _keyword(port: Port) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from onnx2fx.graph.coerce import MAX_LITERAL_ITEMS
 from onnx2fx.reader.stored import Stored
-from onnx2fx.structure.paths import original_path
+from onnx2fx.recover.paths import original_path
 
 
 @dataclass(frozen=True)

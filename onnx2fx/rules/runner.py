@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from onnx2fx.graph.check import check as check_program
 from onnx2fx.graph.nodes import all_graphs
 from onnx2fx.graph.program import Program
 
@@ -41,7 +42,7 @@ def run(
             if dump:
                 dump(name, program)
             if check or always_check:
-                each_graph(fx.Graph.lint)(program)
+                check_program(program)
         except Exception as error:
             error.add_note(f"in the pass {name!r}")
             raise

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable
 
+from onnx2fx.emit.locations import locations
 from onnx2fx.pipeline import Translation
 from onnx2fx.reader.model import Graph
 from onnx2fx.verification.report import Divergence
@@ -36,7 +37,7 @@ def first_missed(
 def locate(graph: Graph, value: str, translation: Translation, code: str) -> Divergence:
     """Where `value` comes from, in the graph and in `code`, which may be edited."""
     node = next(node for node in graph.nodes if value in node.outputs)
-    location = translation.locations.get(value)
+    location = locations(translation.printed).get(value)
     if location and code != translation.code:
         location = _moved(location, translation.code, code)
     return Divergence(node.label, node.op, value, location)

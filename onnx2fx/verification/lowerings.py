@@ -9,22 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.codegen.graph_module import graph_module
 from onnx2fx.graph.notes import notes
 from onnx2fx.graph.program import Program
-from onnx2fx.output.importing import train_layers
-from onnx2fx.structure import design
+from onnx2fx.graph.run import runnable
 from onnx2fx.verification.oracle import Feeds, to_torch
 from onnx2fx.verification.steering import Matcher
 
 
 class Lowerings:
     def __init__(self, program: Program) -> None:
-        """Uses up `program`."""
         self.inputs = [*program.model.graph.inputs, *program.optional]
-        layout = design(program, flat=True)
-        self.module = graph_module(layout)
-        train_layers(self.module, layout.training)
+        self.module = runnable(program)
 
     def wrong_values(self, feeds: Feeds, matcher: Matcher) -> list[str]:
         """Those that come out wrong from onnxruntime's own, in order."""

@@ -56,7 +56,7 @@ class Reference(ExitStack):
 
     @cached_property
     def lowerings(self) -> Lowerings:
-        return Lowerings(to_program(self.oracle.model, self.settings))
+        return Lowerings(self.program)
 
     @cached_property
     def translation(self) -> Translation:

@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 import torch
 
 import onnx2fx
-from tests.codegen.test_generated_file import golden_model
+from tests.emit.test_generated_file import golden_model
 
 READER = """
 import pickle, torch

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from onnx2fx.reader.origins import parameter_names
-from tests.structure.exports import assert_same_parameters, convert, export
+from tests.recover.exports import assert_same_parameters, convert, export
 from tests.support import parse, randn
 
 

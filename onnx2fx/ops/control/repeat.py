@@ -144,7 +144,14 @@ def repeat(
     infos = [_seen_from_outside(tensor.info, horizon) for tensor in tensors]
     parts = add_control_node(
         control.loop,
-        (trips, conditional, [start] * conditional + incoming, len(items), captures),
+        (
+            trips,
+            conditional,
+            [start] * conditional + incoming,
+            len(items),
+            [],
+            captures,
+        ),
         [body],
         [_CONDITION] * conditional
         + [each.new_info() for each in assumed]

@@ -1,0 +1,112 @@
+"""Stage 5: the classes become one self-contained, black-formatted Python file."""
+
+import ast
+import builtins
+import keyword
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import black
+from black.mode import TargetVersion
+
+from onnx2fx.emit import preamble, syntax, writer
+from onnx2fx.emit.checks import input_checks
+from onnx2fx.emit.constructor import constructor
+from onnx2fx.emit.custom import CustomSources
+from onnx2fx.emit.forward import forward
+from onnx2fx.emit.helpers import Helpers, is_helper
+from onnx2fx.graph.identifiers import unique
+from onnx2fx.graph.nodes import all_nodes
+from onnx2fx.graph.program import Program
+from onnx2fx.ops.custom import CustomOp
+
+# The builtins that the printed statements may call.
+_BUILTINS = (
+    "abs bool enumerate float int len list max min range round tuple self _".split()
+)
+
+_LOAD = '''\
+def load(
+    weights: str | Path | None = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> Model:
+    """Build the model, with the weights beside this file by default, in eval mode."""
+    with torch.device("meta"):
+        model = Model()
+    state = load_file(weights or Path(__file__).with_suffix(".safetensors"))
+    if weights:  # The file is mapped, and a checkpoint may be overwritten while in use.
+        state = {name: tensor.clone() for name, tensor in state.items()}
+    model.load_state_dict(state, assign=True)
+    return model.to(device=device, dtype=dtype).eval()
+'''
+
+
+_NAMED_BY_LOAD = syntax.names_in(ast.parse(_LOAD))
+
+
+@dataclass(frozen=True)
+class Printed:
+    code: str
+    # For each class, the ONNX values that each statement of `forward` computes.
+    values: dict[str, list[tuple[str, ...]]]
+
+
+def print_file(program: Program, title: str) -> Printed:
+    targets = [n.target for cls in program.classes for n in all_nodes(cls.forward)]
+    helpers = Helpers()
+    for target in filter(is_helper, targets):
+        helpers.add(target)
+    custom = CustomSources(helpers)
+    names: dict[Any, str] = {
+        t: custom.add(t) for t in targets if isinstance(t, CustomOp)
+    }
+    globals_ = {*helpers.names, *(entry.bound for entry in preamble.IMPORTS), "load"}
+    taken = {*globals_, *dir(builtins), *keyword.kwlist, "Model", "METADATA"}
+    for cls in program.classes:
+        names[cls] = "Model" if cls is program.root.cls else unique(cls.name, taken)
+        taken.add(names[cls])
+    reserved = frozenset([*globals_, *_BUILTINS])
+    values, trees = {}, []
+    for cls in program.classes:
+        body = constructor(cls, names)
+        if not cls.sequential:
+            method, computes = forward(cls, names, program.dtype, reserved)
+            inputs = [each.arg for each in (*method.args.args, *method.args.kwonlyargs)]
+            if cls is program.root.cls:
+                method.body[:0] = input_checks(program.required, inputs[1:])
+            values[names[cls]] = [computes.get(s, ()) for s in statements_of(method)]
+            body.append(method)
+        listed = "nn.Sequential" if cls.sequential else "nn.ModuleList"
+        base = syntax.dotted(listed if cls.items else "nn.Module")
+        trees.append(ast.ClassDef(names[cls], [base], [], body, []))
+    used = syntax.names_in(*trees) | _NAMED_BY_LOAD
+    classes = ["\n".join(writer.lines([tree])) for tree in trees]
+    imports = helpers.imports | {e for e in preamble.IMPORTS if e.bound in used}
+    docstring = preamble.docstring(program, title, inputs[1:])
+    head = f"{docstring}\n\n{preamble.import_lines(imports)}"
+    constants = [
+        s for s in helpers.sources.values() if not s.startswith(("def ", "@", "class "))
+    ]
+    functions = [s for s in helpers.sources.values() if s not in constants]
+    constants[:0] = preamble.metadata(program)
+    parts = ["\n\n".join([head, *constants]), *functions, *classes, _LOAD]
+    return Printed("\n\n".join(map(_formatted, parts)), values)
+
+
+def statements_of(outer: ast.stmt) -> Iterator[ast.stmt]:
+    """`outer` and the statements inside it, in the order of their lines."""
+    yield outer
+    for inner in (*getattr(outer, "body", ()), *getattr(outer, "orelse", ())):
+        yield from statements_of(inner)
+
+
+@lru_cache(maxsize=512)
+def _formatted(source: str) -> str:
+    """One definition at a time, so that the helpers and `load` are formatted once."""
+    # Black guesses the version from the syntax, which would differ from part to part.
+    mode = black.Mode(target_versions={TargetVersion.PY311})
+    return black.format_str(source, mode=mode)

@@ -1,0 +1,106 @@
+"""A class's `__init__`."""
+
+import ast
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from onnx2fx.emit import syntax, writer
+from onnx2fx.emit.syntax import call, constant, qualified
+from onnx2fx.graph.module import ModuleClass, New, Repeat, Size
+from onnx2fx.recover.constructors import defaults
+
+_REQUIRED = inspect.Parameter.empty
+_SHORT = 30  # two items this short read better written out than as a loop
+_INT = ast.Name("int")
+_PER_AXIS = ast.parse("int | tuple[int, ...]", mode="eval").body
+
+
+def constructor(cls: ModuleClass, names: Mapping[Any, str]) -> list[ast.stmt]:
+    """The method; none if it would only call its base's."""
+    if not (cls.assignments or cls.items or cls.parameters):
+        return []
+    printer = _Printer(names)
+    items = [printer.listed(cls.items)] if cls.items else []
+    if cls.sequential:
+        items = printer.items(cls.items)
+    body: list[ast.stmt] = [
+        ast.Expr(call(ast.Attribute(call("super"), "__init__"), *items)),
+        *(
+            ast.Assign([syntax.attribute(p)], printer.value(v))
+            for p, v in cls.assignments
+        ),
+    ]
+    parameters = [
+        (
+            each.name,
+            _PER_AXIS if each.per_axis else _INT,
+            None if each.default is None else constant(each.default),
+        )
+        for each in cls.parameters
+    ]
+    return [syntax.method("__init__", parameters, constant(None), body)]
+
+
+class _Printer:
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        self.names = names
+
+    def value(self, value: Any) -> ast.expr:
+        match value:
+            case New(nn.ModuleList | nn.ParameterList as target, items):
+                return call(qualified(target), self.listed(items))
+            case New(nn.ModuleDict as target, _, entries):
+                keys: Any = [constant(name) for name, _ in entries]
+                values = [self.value(item) for _, item in entries]
+                return call(qualified(target), ast.Dict(keys, values))
+            case New():
+                return self._call(value)
+            case Repeat(item, count):
+                loop = syntax.for_each("_", self.value(count))
+                return ast.GeneratorExp(self.value(item), loop)
+            case Size(parameter, times, over):
+                size: ast.expr = ast.Name(parameter.name)
+                if times != 1:
+                    size = ast.BinOp(constant(times), ast.Mult(), size)
+                return (
+                    ast.BinOp(size, ast.FloorDiv(), constant(over))
+                    if over != 1
+                    else size
+                )
+        return constant(value)
+
+    def items(self, values: Sequence[Any]) -> list[ast.expr]:
+        found: list[ast.expr] = []
+        for value in values:
+            tree = self.value(value)
+            if not isinstance(tree, ast.GeneratorExp):
+                found.append(tree)
+            elif value.count == 2 and len(writer.text(tree.elt)) < _SHORT:
+                found += [tree.elt] * 2
+            else:
+                found.append(ast.Starred(tree))
+        return found
+
+    def listed(self, values: Sequence[New | Repeat]) -> ast.expr:
+        alone = len(values) == 1 and isinstance(values[0], Repeat)
+        return self.value(values[0]) if alone else ast.List(self.items(values))
+
+    def _call(self, new: New) -> ast.expr:
+        """Required arguments go by position, others by name, defaults not at all."""
+        usual: dict[str, Any] = {}
+        if isinstance(new.target, ModuleClass):
+            for each in new.target.parameters:
+                usual[each.name] = _REQUIRED if each.default is None else each.default
+        elif new.kwargs and isinstance(new.target, type):
+            usual = defaults(new.target)
+        args, given, kwargs = self.items(new.args), dict(new.kwargs), {}
+        for key in (key for key in {**usual, **given} if key in given):
+            if usual.get(key) is _REQUIRED:
+                args.append(self.value(given[key]))
+            elif given[key] != usual.get(key, _REQUIRED):
+                kwargs[key] = self.value(given[key])
+        name = self.names.get(new.target) or qualified(new.target)
+        return syntax.call_with(name, args, kwargs)

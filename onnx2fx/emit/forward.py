@@ -1,0 +1,85 @@
+"""A class's `forward` method."""
+
+import ast
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.emit import syntax
+from onnx2fx.emit.statements import print_graph
+from onnx2fx.emit.suite import Suite
+from onnx2fx.emit.variables import Suggestions, Variables
+from onnx2fx.graph.identifiers import identifier
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.module import ModuleClass
+from onnx2fx.graph.nodes import info, placeholders, results
+from onnx2fx.graph.notes import notes
+
+_ATTEMPTS = 3
+_NUMBERS: dict[Any, str] = {torch.bool: "bool", torch.float64: "float"}
+
+
+def forward(
+    cls: ModuleClass,
+    names: Mapping[Any, str],
+    model_dtype: torch.dtype | None,
+    reserved: frozenset[str],
+) -> tuple[ast.FunctionDef, dict[ast.stmt, tuple[str, ...]]]:
+    """The method, and the ONNX values that each of its statements computes.
+
+    Lines are planned before their variables have names, so some come out too long.
+    Those are planned again, with less nested in them.
+    """
+    overlong, suggestions = Counter[fx.Node](), Suggestions(cls.forward)
+    for _ in range(_ATTEMPTS):
+        before, variables = overlong.total(), Variables(reserved, suggestions)
+        suite = Suite(names, cls.anchors, model_dtype, variables, overlong)
+        method = _attempt(cls.forward, suite)
+        if overlong.total() == before:
+            break
+    return method, suite.computes
+
+
+def _attempt(graph: fx.Graph, suite: Suite) -> ast.FunctionDef:
+    inputs, variables, names = placeholders(graph), suite.variables, {}
+    wanted = {node: identifier(notes(node).name or "x", "input") for node in inputs}
+    # Names that are fit as they stand come first, so that no other takes them.
+    for node in sorted(inputs, key=lambda node: wanted[node] != notes(node).name):
+        name = wanted[node] + "_" * (wanted[node] in variables.reserved)
+        names[node] = suite.bind([node], variables.fresh(name, info(node)))
+    keywords = [node for node in inputs if notes(node).keyword]
+    variables.wanted.update((user, names[n]) for n in keywords for user in n.users)
+    values = print_graph(suite, graph, inputs)
+    suite.emit(ast.Return(syntax.together(values)), graph.output_node())
+    parameters = [
+        (
+            names[n],
+            _annotation(info(n)),
+            ast.Constant(None) if notes(n).keyword else None,
+        )
+        for n in inputs
+    ]
+    outputs = tuple(map(info, results(graph)))
+    returns = _annotation(outputs[0] if len(outputs) == 1 else Info(parts=outputs))
+    return syntax.method("forward", parameters, returns, suite.body, len(keywords))
+
+
+def _annotation(known: Info) -> ast.expr:
+    if known.parts is not None:
+        parts = list(map(_annotation, known.parts))
+        if len(parts) > 4 and len(set(map(ast.dump, parts))) == 1:
+            parts = [parts[0], ast.Constant(...)]
+        return ast.Subscript(ast.Name("tuple"), syntax.together(parts))
+    tree: ast.expr = ast.Name(
+        _NUMBERS.get(known.dtype, "int") if known.host else "Tensor"
+    )
+    listed = ("sequence",) * (known.host and known.shape != ())
+    for container in reversed(listed or known.containers):
+        if container == "sequence":
+            tree = ast.Subscript(ast.Name("list"), tree)
+        else:
+            tree = ast.BinOp(tree, ast.BitOr(), ast.Constant(None))
+    return tree

@@ -1,0 +1,40 @@
+"""Stage 4: one flat graph becomes the classes that a person would have written.
+
+Until `outline`, a module is only a label on nodes, and a label that can't be honoured
+is dropped. So no way of finding modules can change a result.
+"""
+
+from functools import partial
+
+from onnx2fx.passes.numerics.model_dtype import find_model_dtype
+from onnx2fx.recover.arguments import name_arguments
+from onnx2fx.recover.class_names import name_classes
+from onnx2fx.recover.classes import make_classes
+from onnx2fx.recover.instances import make_layers
+from onnx2fx.recover.loops import return_tuples_whole, roll_loops
+from onnx2fx.recover.outline import outline
+from onnx2fx.recover.proposals import propose_groups
+from onnx2fx.recover.roles import name_outputs
+from onnx2fx.recover.scopes import read_scopes
+from onnx2fx.recover.ties import settle_ties
+from onnx2fx.rules.runner import Pass
+
+_ONLY_FOR_TREES = ("propose_groups", "roll_loops")
+
+
+def recovery_passes(flat: bool) -> list[Pass]:
+    passes = [
+        Pass("read_scopes", read_scopes),
+        Pass("settle_ties", settle_ties),
+        Pass("make_layers", make_layers),
+        Pass("find_model_dtype", find_model_dtype),
+        Pass("name_outputs", name_outputs),
+        Pass("propose_groups", propose_groups),
+        Pass("outline", partial(outline, flat=flat)),
+        Pass("roll_loops", roll_loops),
+        Pass("make_classes", make_classes),
+        Pass("name_classes", name_classes),
+        Pass("name_arguments", name_arguments),
+        Pass("return_tuples_whole", return_tuples_whole),
+    ]
+    return [each for each in passes if not flat or each.name not in _ONLY_FOR_TREES]

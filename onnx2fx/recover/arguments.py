@@ -1,0 +1,102 @@
+"""Orders each module's arguments, and names them for what they are in all its calls."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from torch import fx
+
+from onnx2fx.graph.module import Module, ModuleClass
+from onnx2fx.graph.nodes import info, op_name, placeholders, stored
+from onnx2fx.graph.notes import Path, notes
+from onnx2fx.graph.program import Program
+from onnx2fx.reader.stored import Stored
+from onnx2fx.recover import roles
+from onnx2fx.recover.dataflow import depth_first, weights
+from onnx2fx.recover.groups import Group
+
+_LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
+
+
+def order_arguments(
+    inputs: list[fx.Node], group: Group, inside: set[fx.Node]
+) -> list[fx.Node]:
+    """First the main stream, which the first layer takes; last what layers share."""
+    if not group.path[-1].isdigit() and all(n.op == "placeholder" for n in inputs):
+        return sorted(inputs)  # as the model takes them
+    # An embedding may come first and yet be a side branch, as a position bias is.
+    first = sorted(
+        filter(weights, group.steps),
+        key=lambda node: not any(map(roles.is_activation, node.all_input_nodes)),
+    )[:1]
+    stream = set(depth_first(first, lambda n: n.all_input_nodes if n in inside else ()))
+    return sorted(
+        inputs,
+        key=lambda n: (
+            info(n).host,
+            n not in stream,
+            n not in stream and roles.is_shared(n),
+        ),
+    )
+
+
+def name_shared_values(root: Module, originals: Mapping[fx.Node, fx.Node]) -> None:
+    """A value that many layers take is called after the module that made it."""
+    # Of the modules that return a value, the outermost names it best.
+    modules = sorted((m for _, m in root.modules()), key=lambda m: -len(m.path))
+    calls = [(m.path, call) for m in modules[:-1] for call in m.calls]
+    makers = {node: path for path, call in calls for node in call.outputs}
+    takers = Counter(node for _, call in calls for node in call.inputs)
+    for node in (node for m in modules if m.forward for node in m.forward.nodes):
+        origin = flat = originals.get(node, node)
+        if takers[flat] > 3 and roles.is_shared(flat) and not roles.noun(flat):
+            while origin not in makers and origin.all_input_nodes:
+                origin = origin.all_input_nodes[0]
+            path = makers.get(origin, ())
+            if path and not path[-1].isdigit() and (name := roles.after_module(path)):
+                notes(node).role = notes(flat).role = name
+
+
+def name_arguments(program: Program) -> None:
+    paths = {data: path for path, data in program.root.tensors()}
+    for cls in program.classes[:-1]:
+        _name_arguments(cls, paths)
+
+
+def _name_arguments(cls: ModuleClass, paths: Mapping[Stored, Path]) -> None:
+    calls = [call for module in cls.instances for call in module.calls]
+    inputs = placeholders(cls.forward)
+    stream = next(filter(roles.is_float, inputs), None)
+    names = []
+    for index, node in enumerate(inputs):
+        given = dict.fromkeys(call.inputs[index] for call in calls)
+        found = {_known_name(each, paths) for each in given}
+        if len(found) > 1:  # each layer has its own `past.0.key`, `past.1.key`, ...
+            found = {name and _LAYER_NUMBER.sub("", name) for name in found}
+        name = found.pop() if len(found) == 1 else None
+        if not info(node).is_tensor:
+            name = name or roles.describe(next(iter(given)))
+        names.append(name or ("x" if node is stream else _by_use(node)))
+    counts, seen = Counter(names), Counter[str]()
+    for node, name in zip(inputs, names, strict=True):
+        seen[name] += 1
+        numbered = counts[name] > 1 and (name != "x" or counts[name] > 2)
+        notes(node).name = f"{name}{seen[name]}" if numbered else name
+        if name == "x" and not numbered and seen[name] == 2:
+            notes(node).name = "y"
+
+
+def _known_name(given: fx.Node, paths: Mapping[Stored, Path]) -> str | None:
+    if data := stored(given):
+        return roles.after_module(paths[data])
+    if info(given).host:
+        return roles.describe(given)
+    is_output = given.graph.output_node() in given.users
+    return notes(given).name or (None if is_output else roles.noun(given))
+
+
+def _by_use(node: fx.Node) -> str:
+    uses = {op_name(user) for user in node.users}
+    if uses == {"add"}:
+        return "residual"
+    return roles.noun(node) or ("skip" if uses == {"cat"} else "x")

@@ -1,0 +1,193 @@
+"""One class for each kind of module. Sizes that differ become its parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.graph import dims
+from onnx2fx.graph.identifiers import unique
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.module import Module, ModuleClass, New, Repeat, Size
+from onnx2fx.graph.nodes import info, placeholders
+from onnx2fx.graph.notes import Notes, Path, create
+from onnx2fx.graph.ops import Trait, has
+from onnx2fx.graph.program import Program
+from onnx2fx.recover import constructors, signature
+from onnx2fx.recover.outline import merge_values
+from onnx2fx.recover.parameters import Hole, choose_parameters
+
+Fill = Callable[[Any, str], Any]  # from a size and what it is called
+
+_MIN_ITEMS = 12
+
+
+def make_classes(program: Program) -> None:
+    """From the leaves up, since modules are alike only if their members are."""
+    levels: defaultdict[int, list[Module]] = defaultdict(list)
+    _height(program.root, levels)
+    for height in sorted(levels):
+        alike: defaultdict[Hashable, list[_Template]] = defaultdict(list)
+        for template in map(_Template, levels[height]):
+            alike[template.form].append(template)
+        for templates in filter(_needs_a_class, alike.values()):
+            _make_class(templates)
+    order: dict[ModuleClass, None] = {}
+    _visit(program.root.cls, order)
+    program.classes = list(order)
+
+
+def _height(module: Module, levels: dict[int, list[Module]]) -> int:
+    inner = (m for m in module.members.values() if isinstance(m, Module))
+    height = max((_height(each, levels) for each in inner), default=0)
+    if module.forward:
+        levels[height].append(module)
+    return height + bool(module.forward)
+
+
+class _Template:
+    """One module, as a form with holes and the sizes that fill them."""
+
+    def __init__(self, module: Module) -> None:
+        assert module.forward
+        self.module, self.graph = module, module.forward
+        self.items, self.members = constructors.contents(module)
+        self.holes: list[Hole] = []
+        constructor = self.filled(
+            lambda size, name: self.holes.append(Hole(name, size))
+        )
+        for node in self.nodes:
+            signature.map_sizes(node, lambda size: self.holes.append(Hole("", size)))
+        forward = (
+            None
+            if module.sequential
+            else signature.of_graph(self.graph, without_sizes=True)
+        )
+        self.form = constructor, forward
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        """Those that are printed: a Sequential has no `forward` of its own."""
+        return [] if self.module.sequential else list(self.graph.nodes)
+
+    def filled(
+        self, fill: Fill
+    ) -> tuple[tuple[New | Repeat, ...], tuple[tuple[Path, New], ...]]:
+        items = tuple(_filled(item, fill) for item in self.items)
+        return items, tuple((path, _filled(new, fill)) for path, new in self.members)
+
+
+def _needs_a_class(templates: list[_Template]) -> bool:
+    """A Sequential is written out in place, unless that would be done many times."""
+    first = templates[0]
+    different = {tuple(template.items) for template in templates}
+    written = len(different) * len(first.items)
+    return not first.module.sequential or (len(different) > 2 and written >= _MIN_ITEMS)
+
+
+def _filled(value: Any, fill: Fill, name: str = "size") -> Any:
+    if isinstance(value, Repeat):
+        return Repeat(_filled(value.item, fill), fill(value.count, "repeats"))
+    if isinstance(value, New):
+        args = tuple(_filled(arg, fill) for arg in value.args)
+        kwargs = tuple((key, _filled(arg, fill, key)) for key, arg in value.kwargs)
+        return replace(value, args=args, kwargs=kwargs)
+    numbers = value if isinstance(value, tuple) else (value,)
+    is_size = numbers and all(type(number) is int for number in numbers)
+    return fill(value, name) if is_size else value
+
+
+def _make_class(templates: list[_Template]) -> None:
+    first, modules = templates[0], [template.module for template in templates]
+    columns = [
+        Hole(holes[0].name, tuple(hole.value for hole in holes))
+        for holes in zip(*(template.holes for template in templates), strict=True)
+    ]
+    taken = {path[0] for path, _ in first.members}
+    readable = _argument_sizes(modules, first.graph)
+    parameters, fillings = choose_parameters(columns, readable, taken)
+    remaining = iter(fillings)
+    items, members = first.filled(lambda *_: next(remaining))
+    if not first.module.sequential:
+        merge_values([template.graph for template in templates])
+    own_nodes = first.nodes
+    sizes = _Sizes(first.graph, {*taken, *(p.name for p in parameters)})
+    for node in own_nodes:
+        node.args = signature.map_sizes(node, lambda _: sizes.fill(next(remaining)))
+    anchors, *others = map(constructors.anchors, modules)
+    anchors = {d: p for d, p in anchors.items() if all(o.get(d) == p for o in others)}
+    cls = ModuleClass(
+        modules, [*parameters], [*items], [*sizes.kept, *members], anchors
+    )
+    for index, module in enumerate(modules):
+        module.cls = cls
+        module.sizes = {p.name: values[index] for p, values in parameters.items()}
+        for (name,), size in sizes.kept:
+            value = module.sizes[size.parameter.name]
+            module.constants[name] = value * size.times // size.over
+        if not module.sequential:
+            module.forward = first.graph
+
+
+def _argument_sizes(
+    modules: list[Module], graph: fx.Graph
+) -> dict[Any, tuple[fx.Node, int]]:
+    """The sizes that `forward` could read from an argument, by their value in each."""
+    found: dict[Any, tuple[fx.Node, int]] = {}
+    for index, node in enumerate(placeholders(graph)):
+        shapes = [{info(call.inputs[index]).shape for call in m.calls} for m in modules]
+        single = [shape for each in shapes if len(each) == 1 and (shape := each.pop())]
+        alike = len(single) == len(modules) and len(set(map(len, single))) == 1
+        if alike and info(node).is_tensor:
+            for axis, column in enumerate(zip(*single, strict=True)):
+                found.setdefault(column, (node, axis))
+    return found
+
+
+class _Sizes:
+    """Gives `forward` the sizes that differ among instances."""
+
+    def __init__(self, graph: fx.Graph, taken: set[str]) -> None:
+        self.graph, self.taken = graph, taken
+        self.nodes: dict[object, fx.Node] = {}
+        self.kept: list[tuple[Path, Size]] = []
+
+    def fill(self, filling: int | Size | tuple[fx.Node, int]) -> int | fx.Node:
+        if isinstance(filling, int):
+            return filling
+        if filling not in self.nodes:
+            noted = Notes(Info(torch.int64, (), host=True, value=dims.fresh()))
+            with self.graph.inserting_after(placeholders(self.graph)[-1]):
+                if isinstance(filling, Size):
+                    noted.path = (self._keep(filling),)
+                    node = create(self.graph, "get_attr", "size", noted=noted)
+                else:
+                    node = create(self.graph, "call_method", "size", filling, {}, noted)
+            self.nodes[filling] = node
+        return self.nodes[filling]
+
+    def _keep(self, size: Size) -> str:
+        name = size.parameter.name
+        if size != Size(size.parameter):
+            attends = any(has(node, Trait.ATTENTION) for node in self.graph.nodes)
+            is_heads = attends and size.times == 1 and size.over >= 8
+            name = unique("heads" if is_heads else "size", self.taken)
+            self.taken.add(name)
+        self.kept.append(((name,), size))
+        return name
+
+
+def _visit(value: Any, order: dict[ModuleClass, None]) -> None:
+    """Add each class that `value` makes, after those that it uses."""
+    if isinstance(value, Repeat):
+        _visit(value.item, order)
+    elif isinstance(value, New):
+        for inner in (value.target, *value.args, *(v for _, v in value.kwargs)):
+            _visit(inner, order)
+    elif isinstance(value, ModuleClass) and value not in order:
+        for inner in (*value.items, *(new for _, new in value.assignments)):
+            _visit(inner, order)
+        order[value] = None

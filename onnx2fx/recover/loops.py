@@ -1,0 +1,252 @@
+"""Chains of calls become one call of a Sequential, or a loop."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import fx
+
+from onnx2fx.graph import control, dims
+from onnx2fx.graph.builder import Builder, active
+from onnx2fx.graph.identifiers import identifier, singular, snake_case
+from onnx2fx.graph.info import Info
+from onnx2fx.graph.module import Module
+from onnx2fx.graph.nodes import info, op_name, placeholders, results
+from onnx2fx.graph.notes import Path, notes
+from onnx2fx.graph.program import Program
+from onnx2fx.recover.layers import as_stateless_layer
+
+_MIN_TRIPS = 3  # two calls are shorter than a loop over them
+_MODULES = Info(containers=("sequence",), is_module=True)
+
+# Adds one trip's calls to the active graph, from its number, stream and module.
+Trip = Callable[[fx.Node, fx.Node, fx.Node | None], fx.Node]
+
+
+def roll_loops(program: Program) -> None:
+    for path, module in reversed(list(program.root.modules())):
+        if (graph := module.forward) and not (path and _become_sequential(module)):
+            with Builder(graph).activate():
+                for chain in _chains(graph, alike=False):
+                    _roll_alternating(chain, module)
+                for chain in _chains(graph, alike=True):
+                    _roll_chain(chain, module)
+
+
+def return_tuples_whole(program: Program) -> None:
+    """`return self.inner(x)`, and not its results unpacked and packed again."""
+    for graph in (cls.forward for cls in program.classes):
+        outputs = results(graph)
+        picks = outputs and op_name(outputs[0]) == "getitem"
+        if picks and (call := outputs[0].args[0]).op == "call_module":
+            items = [(call, index) for index in range(len(info(call).parts or ()))]
+            if [n.args for n in outputs if len(n.users) == 1] == items and (
+                len(outputs) == len(items)
+            ):
+                graph.output_node().args = ((call,),)
+                for node in outputs:
+                    graph.erase_node(node)
+
+
+def _become_sequential(module: Module) -> bool:
+    """A module that only runs its items in turn needs no class."""
+    graph, indices = module.forward, module.indices
+    assert graph
+    nodes = [node for node in graph.nodes if node.op != "output"]
+    if len(placeholders(graph)) != 1 or results(graph) != (nodes[-1],):
+        return False
+    if not indices or len(indices) < len(module.members):
+        return False
+    index, seen, added = -1, [], {}
+    for before, node in pairwise(nodes):
+        if node.all_input_nodes != [before] or info(node).parts is not None:
+            return False
+        path = notes(node).path
+        if node.op == "call_module" and len(path) == 1 and int(path[0]) > index:
+            index = int(path[0])
+            seen.append(index)
+        elif str(index + 1) not in module.members and (new := as_stateless_layer(node)):
+            # A file with weight names only says nothing of where activations stood.
+            index += 1
+            added[str(index)] = new
+        else:
+            return False
+    if seen == indices:
+        module.members.update(added)
+        module.sequential = True
+    return module.sequential
+
+
+def _chains(graph: fx.Graph, alike: bool) -> Iterator[list[fx.Node]]:
+    """Runs of calls into one container, where each result goes only to the next.
+
+    If `alike`, their other arguments are the same.
+    """
+    chains: dict[fx.Node, list[fx.Node]] = {}  # by their last call
+    for node in graph.find_nodes(op="call_module"):
+        ends = (n for n in node.all_input_nodes if n in chains)
+        before = next((n for n in ends if _continues(chains[n], node, alike)), None)
+        chains[node] = chains.pop(before) if before else []
+        chains[node].append(node)
+    return (chain for chain in chains.values() if len(chain) > 1)
+
+
+def _continues(chain: list[fx.Node], node: fx.Node, alike: bool) -> bool:
+    before = chain[-1]
+    if len(before.users) > 1 or info(before).parts is not None:
+        return False
+    first, second = notes(before).path, notes(node).path
+    if len(chain) > 1 and (first == second) != (first == notes(chain[0]).path):
+        return False
+    numbered = first[-1].isdigit() and second[-1].isdigit()
+    in_order = numbered and int(first[-1]) < int(second[-1])
+    if first != second and not (in_order and first[:-1] == second[:-1]):
+        return False
+    if len(before.args) != len(node.args) or node.args.count(before) != 1:
+        return False
+    carried = node.args.index(before)
+    if len(chain) > 1 and before.args[carried] is not chain[-2]:
+        return False
+    same = _others(before, carried) == _others(node, carried)
+    return info(node).parts is None and (same or not alike)
+
+
+def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
+    return call.args[:carried] + call.args[carried + 1 :]
+
+
+def _roll_alternating(chain: list[fx.Node], module: Module) -> None:
+    """Every n-th layer takes other arguments, as with global and local attention."""
+    path, carried = notes(chain[0]).path[:-1], chain[1].args.index(chain[0])
+    names = [str(index) for index in range(len(chain))]
+    others = [_others(call, carried) for call in chain]
+    if [notes(call).path[-1] for call in chain] != names or len(set(others)) != 2:
+        return
+    usual, rare = (args for args, _ in Counter(others).most_common())
+    first, *later = (index for index, args in enumerate(others) if args == rare)
+    if len(later) < 2 or len(module.at(path).members) != len(chain):
+        return
+    period = later[0] - first
+    if [first, *later] != list(range(first % period, len(chain), period)):
+        return
+
+    def trip(index: fx.Node, x: fx.Node, item: fx.Node | None) -> fx.Node:
+        rest = _add(operator.mod, (index, period), _counter())
+        test = _add(operator.eq, (rest, first), Info(torch.bool, (), host=True))
+        arms = [Builder(fx.Graph(), active()) for _ in range(2)]
+        for arm, args in zip(arms, (rare, usual), strict=True):
+            with arm.activate():
+                like = chain[others.index(args)]
+                arm.graph.output((_call_like(like, carried, x, item),))
+        captures = (list(arm.captures) for arm in arms)
+        return _control(control.branch, (test, *captures), arms, info(x))
+
+    _replace_with_loop(chain, trip, path)
+
+
+def _roll_chain(chain: list[fx.Node], module: Module) -> None:
+    path, carried = notes(chain[0]).path, chain[1].args.index(chain[0])
+
+    def roll(calls: list[fx.Node], container: Path | None, part: Any = None) -> None:
+        def trip(_: fx.Node, x: fx.Node, item: fx.Node | None) -> fx.Node:
+            return _call_like(calls[0], carried, x, item)
+
+        _replace_with_loop(calls, trip, container, part)
+
+    if path == notes(chain[1]).path:
+        return roll(chain, None) if len(chain) >= _MIN_TRIPS else None
+    container = module.at(path[:-1])
+    present, indices = container.indices, [int(notes(n).path[-1]) for n in chain]
+    only_items = len(present) == len(container.members)
+    whole = only_items and indices == present
+    if whole and len(chain[0].args) == 1 and not container.forward:
+        container.sequential = True
+        with chain[-1].graph.inserting_before(chain[-1]):
+            call = active().add("call_module", "module", chain[0].args, known=Info())
+        notes(call).path = path[:-1]
+        _replace(chain, call)
+    elif whole and indices[-1] < len(chain) and (path[1:] or len(chain) >= _MIN_TRIPS):
+        roll(chain, path[:-1])
+    elif only_items and not container.forward:
+        start = 0
+        for end in range(1, len(chain) + 1):
+            if end == len(chain) or indices[end] > indices[end - 1] + 1:
+                stop = indices[end - 1] + 1
+                bounds = indices[start] or None, None if stop > present[-1] else stop
+                if end - start >= _MIN_TRIPS:
+                    roll(chain[start:end], path[:-1], any(bounds) and slice(*bounds))
+                start = end
+
+
+def _replace_with_loop(
+    chain: list[fx.Node], trip: Trip, container: Path | None, part: Any = None
+) -> None:
+    """Loop over a `part` of the `container`; with none, over the number of calls."""
+    start, last = chain[0].args[chain[1].args.index(chain[0])], chain[-1]
+    assert isinstance(start, fx.Node)
+    with last.graph.inserting_before(last):
+        body, zipped, item = Builder(fx.Graph(), active()), [], None
+        index, x = body.placeholder(_counter()), body.placeholder(info(last))
+        notes(index).name = "i"
+        if container is not None:
+            zipped = [active().add("get_attr", "module", known=_MODULES)]
+            notes(zipped[0]).path = container
+            if part:
+                zipped = [_add(operator.getitem, (zipped[0], part), _MODULES)]
+            item = body.placeholder(Info(is_module=True))
+            notes(item).name = _item_name(container)
+        with body.activate():
+            body.graph.output((trip(index, x, item),))
+        trips = None if zipped else len(chain)
+        args = trips, False, [start], 0, zipped, list(body.captures)
+        result = _control(control.loop, args, [body], info(last))
+    notes(result.all_input_nodes[0]).maker = notes(last).path
+    _replace(chain, result)
+
+
+def _call_like(
+    call: fx.Node, carried: int, x: fx.Node, item: fx.Node | None
+) -> fx.Node:
+    args = (*call.args[:carried], x, *call.args[carried + 1 :])
+    if item:
+        return _add(operator.call, (item, *args), info(call))
+    node = active().add("call_module", "module", args, known=info(call))
+    notes(node).path = notes(call).path
+    return node
+
+
+def _control(
+    target: Any, args: tuple[Any, ...], bodies: Sequence[Builder], known: Info
+) -> fx.Node:
+    node = _add(target, args, Info(parts=(known,)))
+    notes(node).bodies = tuple(body.graph for body in bodies)
+    return _add(operator.getitem, (node, 0), known)
+
+
+def _add(target: Any, args: tuple[Any, ...], known: Info) -> fx.Node:
+    return active().add("call_function", target, args, known=known)
+
+
+def _counter() -> Info:
+    return Info(torch.int64, (), host=True, value=dims.fresh())
+
+
+def _item_name(container: Path) -> str:
+    """`block` for an item of `down_blocks`."""
+    name = container[-1] if container else ""
+    word = singular(snake_case(name)).rpartition("_")[2]
+    named = re.fullmatch(r"[a-z]{3,}", word) and not name.endswith(word)
+    return identifier(word) if named else "layer"
+
+
+def _replace(chain: list[fx.Node], node: fx.Node) -> None:
+    noted, last = notes(node), chain[-1]
+    noted.type, noted.maker = info(last), notes(last).path
+    noted.values = tuple(value for call in chain for value in notes(call).values)
+    last.replace_all_uses_with(node)
+    for call in reversed(chain):
+        call.graph.erase_node(call)

@@ -1,0 +1,42 @@
+"""Proposes modules where the file records none.
+
+A proposer looks at one graph (the model's, or a body's), and yields groups of its
+steps, each before those that lie inside it. A group's path is its name in the module
+around it: `("gate",)`, or `("blocks", "0")` for an item of a list. Two groups of one
+name there are two calls of one module, so they must use the same weights.
+"""
+
+from collections.abc import Callable, Iterable
+
+from onnx2fx.graph.nodes import all_graphs, bodies
+from onnx2fx.graph.notes import notes
+from onnx2fx.graph.program import Program
+from onnx2fx.recover.dataflow import Dataflow
+from onnx2fx.recover.groups import Group
+from onnx2fx.recover.paths import innermost
+from onnx2fx.recover.repeats import repeated_blocks
+
+Proposer = Callable[[Program, Dataflow], Iterable[Group]]
+
+# A later one can propose groups only beside or inside those of an earlier one.
+PROPOSERS: list[Proposer] = [repeated_blocks]
+
+
+def propose_groups(program: Program) -> None:
+    for graph in all_graphs(program.graph):
+        flow = Dataflow(graph)
+        for propose in PROPOSERS:
+            for group in propose(program, flow):
+                _accept(group)
+        for step in flow.steps:
+            for node in (node for body in bodies(step) for node in body.nodes):
+                notes(node).scope = notes(node).scope or notes(step).scope
+
+
+def _accept(group: Group) -> None:
+    """Unless it takes in a module that is already known, or a part of one."""
+    scope, *others = {notes(node).scope for node in group.steps}
+    if not others:
+        inner = (*scope, innermost(scope) + group.path)
+        for node in group.steps:
+            notes(node).scope = inner
