@@ -35,7 +35,8 @@ def add_parser(commands: Any) -> None:
         "--rtol",
         type=float,
         metavar="R",
-        help="the error allowed, as a share of the output's scale (default: 1e-4)",
+        help="the error allowed, as a share of the output's scale (default: 1e-4 of "
+        "each part's own scale, plus measured noise)",
     )
     add("--atol", type=float, default=0.0, metavar="A", help="added to that error")
     add(

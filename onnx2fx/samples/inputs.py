@@ -25,6 +25,7 @@ class Style:
     centred: bool = False  # images lie around zero, as normalised ones do
     positive: bool = False  # for a model that takes a logarithm or a root
     padded: bool = False  # the first row of a batch has padding too
+    switched: bool = False  # flags and sample rates take their other value
 
 
 def make_inputs(
@@ -80,16 +81,18 @@ def _make(
 ) -> np.ndarray:
     name, dtype = port.name.lower(), numpy_dtype(port)
     if re.search(r"(^|_)(sr|sampl(e|ing)_?rate)$", name):
-        return np.full(shape, 16000)
+        return np.full(shape, 8000 if style.switched else 16000)
     if "mask" in name and (dtype.kind in "biu" or len(shape) == 2):
         return _mask(shape, style)
     if dtype.kind == "b":
-        return random.random(shape) < 0.5
+        return np.asarray(random.random(shape) < 0.5) != style.switched
     if dtype.kind in "iu":
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         low = int(not rows and np.prod(shape) == 1)  # it may be a count or a size
         high = rows or (np.iinfo(dtype).max + 1 if dtype.itemsize == 1 else 2)
+        if low and style.switched:
+            return np.zeros(shape)
         values = random.integers(low, high, shape)
         if rows and style.padded and len(shape) == 2:
             values *= _mask(shape, style)  # some models take token 0 for padding

@@ -67,6 +67,10 @@ def find_samples(
         samples += [replace(each, changes_defaults=True) for each in found]
     varied = replace(style, seed=1, centred=True)
     samples += search.another(unlike(guess), varied, first)
+    switched = replace(style, switched=True)
+    has_branches = any(node.op == "If" for node in graph.all_nodes())
+    if has_branches and search.differ(guess, style, switched):
+        samples += search.another([guess, *guesses()], switched, first)
     ranges = _RANGES
     if coarse_values(graph):
         ranges = [each for each in ranges if each.gain <= _LARGEST_HALF_GAIN]
@@ -74,7 +78,7 @@ def find_samples(
         ranges = [each for each in ranges if each.gain <= 1]
     for seed, each in enumerate(ranges, 2):
         each = replace(each, seed=seed, positive=style.positive)
-        if search.is_scaled(guess, each):
+        if search.differ(guess, each, replace(each, gain=1)):
             samples += search.another([replace(guess, batch=1), guess], each, first)
     return samples
 
@@ -123,9 +127,9 @@ class _Search:
                         return [sample]
         return []
 
-    def is_scaled(self, guess: Guess, style: Style) -> bool:
-        """Whether the style's gain changes any input. It leaves token ids alone."""
-        a, b = (self._feeds(guess, s) for s in (style, replace(style, gain=1)))
+    def differ(self, guess: Guess, one: Style, other: Style) -> bool:
+        """Two styles may give the same inputs: a gain leaves token ids alone."""
+        a, b = self._feeds(guess, one), self._feeds(guess, other)
         return not all(np.array_equal(a[n], b[n]) for n in a if n not in self.given)
 
     def _distinct(self, sizes: Iterable[Guess]) -> Iterator[Guess]:

@@ -71,6 +71,24 @@ def test_code_that_is_right_at_one_size(tmp_path, body):
     assert verified(model, tmp_path / "fixed", body, inputs={"x": randn(2, 12)}).ok
 
 
+@pytest.mark.parametrize("call", ["torch.cos(", "torch.sin("])
+@pytest.mark.parametrize(
+    ("port", "condition"),
+    [("bool flag", "Not(flag)"), ("int64 sr", "Equal(sr, usual)")],
+    ids=["flag", "sample rate"],
+)
+def test_either_branch(tmp_path, port, condition, call):
+    model = parse(f"""g (float[4] x, {port}) => (y) <int64 usual = {{16000}}> {{
+        c = {condition}
+        y = If <then_branch = a () => (float[4] p) {{ p = Cos(x) }},
+                else_branch = b () => (float[4] q) {{ q = Sin(x) }}> (c)
+    }}""")
+    path = onnx2fx.convert(model, tmp_path).module_path
+    assert onnx2fx.verify(model, module=path).ok
+    path.write_text(path.read_text().replace(call, "torch.tanh("))
+    assert onnx2fx.verify(model, module=path).ok is False
+
+
 def test_the_limit_of_a_relu6(tmp_path):
     model = parse(
         """g (float[1, 3, 4, 4] x) => (y) <float low = {0}, float high = {6}> {
