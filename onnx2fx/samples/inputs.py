@@ -85,7 +85,7 @@ def _make(
     if "mask" in name and (dtype.kind in "biu" or len(shape) == 2):
         return _mask(shape, style)
     if dtype.kind == "b":
-        return np.asarray(random.random(shape) < 0.5) != style.switched
+        return np.asarray((random.random(shape) < 0.5) != style.switched)
     if dtype.kind in "iu":
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)

@@ -80,8 +80,8 @@ class _Inquiry:
         wanted = map(self.values.get, names, self.trial.sample.expected)
         wrong = [
             name
-            for name, *pair in zip(names, got, wanted, strict=True)
-            if not matcher.tolerances[name].compare(*pair).ok
+            for name, value, right in zip(names, got, wanted, strict=True)
+            if not matcher.tolerances[name].compare(value, right).ok
         ]
         return wrong, matcher.seen
 

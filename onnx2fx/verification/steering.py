@@ -107,8 +107,8 @@ class Matcher(Hook):
             return float(steps.nan_to_num(0).double().mean()) if near else None
         if name not in self.quantised:
             return None
-        near = steps.max() <= 1 and steps.sum() <= max(1, _ROUNDING_SHARE * got.numel())
-        return float(steps.mean()) if near else None
+        few = steps.sum() <= max(1, _ROUNDING_SHARE * got.numel())
+        return float(steps.mean()) if few and steps.max() <= 1 else None
 
 
 def _step_tolerances(

@@ -16,7 +16,7 @@ _SLIDING = {"MaxPool", "AveragePool", "LpPool", "Conv"}
 def expose_shapes(proto: onnx.ModelProto, graph: Graph) -> dict[str, Node]:
     """Adds an output for the shape that each window slides over."""
     reachable = {name for node in proto.graph.node for name in node.output}
-    exposed = {}
+    exposed: dict[str, Node] = {}
     for node in graph.nodes:
         has_window = node.op in _SLIDING and "kernel_shape" in node.attributes
         if has_window and not node.domain and node.outputs[0] in reachable:
