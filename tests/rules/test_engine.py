@@ -1,5 +1,6 @@
 """The engine's own promises, and that no rule is dead."""
 
+import ast
 import inspect
 import itertools
 from contextlib import suppress
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from onnx2fx import pipeline
+from onnx2fx.graph.ops import op_named
 from onnx2fx.graph.values import Tensor
 from onnx2fx.lower import lower
 from onnx2fx.reader import read
@@ -107,3 +109,16 @@ def test_every_rule_fires_in_a_test_in_this_folder(monkeypatch):
                         test(**case)
     unused = engine.RULE_NAMES - {rule for rule, _ in trace.fired}
     assert not unused
+
+
+def test_names_that_are_compared_with_an_ops_name_are_ops():
+    names = {
+        text.value
+        for path in Path(pipeline.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Compare) and isinstance(node.left, ast.Call)
+        if getattr(node.left.func, "id", None) == "op_name"
+        for text in getattr(node.comparators[0], "elts", node.comparators)
+        if isinstance(text, ast.Constant)
+    }
+    assert "getitem" in {op_named(name).name for name in names}
