@@ -11,13 +11,13 @@ from torch import fx, nn
 from onnx2fx import pipeline
 from onnx2fx.conversion import convert_to, title
 from onnx2fx.errors import about
-from onnx2fx.graph.run import runnable
+from onnx2fx.ir.run import runnable
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate
 from onnx2fx.output.paths import module_name, weights_beside
+from onnx2fx.passes.runner import run
 from onnx2fx.reader import Source, read
 from onnx2fx.recover import recovery_passes
-from onnx2fx.rules.runner import run
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from onnx2fx import pipeline
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.show import show
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.show import show
 from onnx2fx.options import Options
 from onnx2fx.passes import passes
+from onnx2fx.passes.engine import RULE_NAMES
+from onnx2fx.passes.tracing import Trace
 from onnx2fx.reader import read
 from onnx2fx.recover import recovery_passes
-from onnx2fx.rules.engine import RULE_NAMES
-from onnx2fx.rules.tracing import Trace
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto
 
 from onnx2fx.errors import Error, InvalidModelError
-from onnx2fx.graph.types import declared_info
+from onnx2fx.ir.types import declared_info
 from onnx2fx.lower.support import Unsupported, unsupported_ops
 from onnx2fx.reader.attributes import text
 from onnx2fx.reader.defaults import optional_inputs

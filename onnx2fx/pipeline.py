@@ -9,16 +9,16 @@ from typing import Any
 from onnx2fx.batching import free_batch
 from onnx2fx.dequantize import dequantize
 from onnx2fx.emit import Printed, print_file
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.program import Program
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
 from onnx2fx.passes import passes
+from onnx2fx.passes.runner import run
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import recovery_passes
 from onnx2fx.reliance import requirements
-from onnx2fx.rules.runner import run
 
 _OBJECTS_PER_COLLECTION = 100_000
 _TRAINING_MODE = (

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import HealthCheck, settings
 
-from onnx2fx.rules import runner
+from onnx2fx.passes import runner
 
 
 def pytest_addoption(parser):

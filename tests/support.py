@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 import onnx2fx
 from model_checks.fitness.devices import real_devices, tensors_in
 from onnx2fx import pipeline
-from onnx2fx.graph.dims import Sym
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.dims import Sym
+from onnx2fx.ir.notes import notes
 from onnx2fx.options import Options
 from onnx2fx.reader import read
 from onnx2fx.reader.tensors import from_numpy

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from onnx2fx import debug
-from tests.rules.support import build, randn
+from tests.passes.support import build, randn
 
 SILU = "m = MatMul(x, fc_weight) s = Sigmoid(m) y = Mul(m, s)"
 

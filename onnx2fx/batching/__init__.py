@@ -15,11 +15,11 @@ from onnx2fx.batching.operands import Adapter
 from onnx2fx.batching.places import BatchError, KnownSizes, Unclear
 from onnx2fx.batching.trial import Trial
 from onnx2fx.errors import Error
-from onnx2fx.graph import dims
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.types import declared_info
+from onnx2fx.ir import dims
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.types import declared_info
 from onnx2fx.lower import lower
 from onnx2fx.lower.support import check_support
 from onnx2fx.reader.model import Model

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.batching.places import BatchError, KnownSizes, Place, State, Unclear
-from onnx2fx.graph.axes.routes import Axes, Outcome, Reshaped, Undecided, regrouped
+from onnx2fx.ir.axes.routes import Axes, Outcome, Reshaped, Undecided, regrouped
 
 MIXES = "mixes the items of a batch"
 

@@ -8,14 +8,14 @@ from torch import fx
 
 from onnx2fx.batching.places import Place
 from onnx2fx.compare import Tolerance
-from onnx2fx.graph import dims
-from onnx2fx.graph.axes import axes_of
-from onnx2fx.graph.axes.general import listed
-from onnx2fx.graph.axes.routes import Axes, Reshaped, Undecided, regrouped
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.nodes import info, op_name, stored
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.values import Tensor, constant
+from onnx2fx.ir import dims
+from onnx2fx.ir.axes import axes_of
+from onnx2fx.ir.axes.general import listed
+from onnx2fx.ir.axes.routes import Axes, Reshaped, Undecided, regrouped
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.nodes import info, op_name, stored
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.values import Tensor, constant
 from onnx2fx.reader.stored import Stored
 
 Share = tuple[fx.Node, Place]

@@ -12,12 +12,12 @@ from torch import fx
 
 from onnx2fx.batching.calls import MIXES, through
 from onnx2fx.batching.places import BatchError, KnownSizes, Place, State, Unclear
-from onnx2fx.graph import dims
-from onnx2fx.graph.axes import with_operands
-from onnx2fx.graph.axes.indexing import key_by_axis
-from onnx2fx.graph.axes.routes import Operand, Outcome, Undecided
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.nodes import op_name, stored
+from onnx2fx.ir import dims
+from onnx2fx.ir.axes import with_operands
+from onnx2fx.ir.axes.indexing import key_by_axis
+from onnx2fx.ir.axes.routes import Operand, Outcome, Undecided
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.nodes import op_name, stored
 
 # These pass on the values of their first operand. The last two change negative indices.
 KEEP_VALUES = frozenset(

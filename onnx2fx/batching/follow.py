@@ -17,11 +17,11 @@ from onnx2fx.batching.places import (
     Unclear,
     origin,
 )
-from onnx2fx.graph import containers, control, dims
-from onnx2fx.graph.axes import axes_of, with_operands
-from onnx2fx.graph.axes.indexing import key_by_axis
-from onnx2fx.graph.axes.routes import Axes, Undecided, position
-from onnx2fx.graph.nodes import bodies, info, op_name, placeholders, results
+from onnx2fx.ir import containers, control, dims
+from onnx2fx.ir.axes import axes_of, with_operands
+from onnx2fx.ir.axes.indexing import key_by_axis
+from onnx2fx.ir.axes.routes import Axes, Undecided, position
+from onnx2fx.ir.nodes import bodies, info, op_name, placeholders, results
 from onnx2fx.ops.custom import CustomOp
 
 # Calls that make or grow a tensor by sizes, and whose values don't depend on those.

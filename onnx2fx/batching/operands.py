@@ -10,13 +10,13 @@ import torch
 
 from onnx2fx.batching.constants import Shrinker
 from onnx2fx.batching.places import KnownSizes, Place
-from onnx2fx.graph import dims
-from onnx2fx.graph.axes.routes import regrouped
-from onnx2fx.graph.coerce import as_host, as_tensor, fixed
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.nodes import DEVICE, op_name
-from onnx2fx.graph.scalars import read_size, value_of
-from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
+from onnx2fx.ir import dims
+from onnx2fx.ir.axes.routes import regrouped
+from onnx2fx.ir.coerce import as_host, as_tensor, fixed
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.nodes import DEVICE, op_name
+from onnx2fx.ir.scalars import read_size, value_of
+from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.reader.model import Node
 
 Inputs = list[Value | None]

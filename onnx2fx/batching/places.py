@@ -6,10 +6,10 @@ from enum import Enum
 from torch import fx
 
 from onnx2fx.errors import UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Dim, Shape, Sym
-from onnx2fx.graph.nodes import info
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Dim, Shape, Sym
+from onnx2fx.ir.nodes import info
+from onnx2fx.ir.notes import notes
 
 
 @dataclass(frozen=True)

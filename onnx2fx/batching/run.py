@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from onnx2fx.graph.evaluate import evaluate
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import bodies, layer, placeholders, results
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.evaluate import evaluate
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import bodies, layer, placeholders, results
+from onnx2fx.ir.program import Program
 
 Watch = Callable[[fx.Node, Any], None]
 

@@ -12,11 +12,11 @@ from torch import fx
 from onnx2fx.batching.places import BatchError, KnownSizes, Place, State, origin
 from onnx2fx.batching.run import RunError, Watch, run
 from onnx2fx.compare import Tolerance
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.nodes import info, placeholders, results
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.nodes import info, placeholders, results
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
 from onnx2fx.reader.model import Graph, Port
 from onnx2fx.samples.inputs import Style, make_inputs
 from onnx2fx.samples.sizes import guesses, resolve

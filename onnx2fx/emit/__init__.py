@@ -17,9 +17,9 @@ from onnx2fx.emit.constructor import constructor
 from onnx2fx.emit.custom import CustomSources
 from onnx2fx.emit.forward import forward
 from onnx2fx.emit.helpers import Helpers, is_helper
-from onnx2fx.graph.identifiers import unique
-from onnx2fx.graph.nodes import all_nodes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.nodes import all_nodes
+from onnx2fx.ir.program import Program
 from onnx2fx.ops.custom import CustomOp
 
 # The builtins that the printed statements may call.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from onnx2fx.emit.syntax import call, constant, dotted
-from onnx2fx.graph.requirements import (
+from onnx2fx.ir.requirements import (
     Between,
     Dtype,
     Product,

@@ -9,7 +9,7 @@ from torch import nn
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.syntax import call, constant, qualified
-from onnx2fx.graph.module import ModuleClass, New, Repeat, Size
+from onnx2fx.ir.module import ModuleClass, New, Repeat, Size
 from onnx2fx.recover.constructors import defaults
 
 _REQUIRED = inspect.Parameter.empty

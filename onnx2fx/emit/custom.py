@@ -19,7 +19,7 @@ from onnx2fx.emit import preamble, syntax, writer
 from onnx2fx.emit.definitions import Definition, Unprintable
 from onnx2fx.emit.helpers import Helpers, Import
 from onnx2fx.errors import UnsupportedError
-from onnx2fx.graph.identifiers import unique
+from onnx2fx.ir.identifiers import unique
 from onnx2fx.ops.custom import CustomOp, register_op
 
 _TAKEN = frozenset([*dir(builtins), "Model", "load", "self", "_"])

@@ -12,9 +12,9 @@ from torch import fx
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.writer import Binding
-from onnx2fx.graph import containers
-from onnx2fx.graph.nodes import DEVICE, info
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir import containers
+from onnx2fx.ir.nodes import DEVICE, info
+from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import Limit, float_dtype, limit_of, may_widen
 
 _OPERATORS: dict[Any, ast.operator | ast.cmpop | ast.unaryop] = {

@@ -12,11 +12,11 @@ from onnx2fx.emit import syntax
 from onnx2fx.emit.statements import print_graph
 from onnx2fx.emit.suite import Suite
 from onnx2fx.emit.variables import Suggestions, Variables
-from onnx2fx.graph.identifiers import identifier
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.module import ModuleClass
-from onnx2fx.graph.nodes import info, placeholders, results
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.identifiers import identifier
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.module import ModuleClass
+from onnx2fx.ir.nodes import info, placeholders, results
+from onnx2fx.ir.notes import notes
 
 _ATTEMPTS = 3
 _NUMBERS: dict[Any, str] = {torch.bool: "bool", torch.float64: "float"}

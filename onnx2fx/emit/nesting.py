@@ -14,11 +14,11 @@ from torch import fx
 from onnx2fx.emit import syntax
 from onnx2fx.emit.expressions import Expression, render
 from onnx2fx.emit.variables import Suggestions
-from onnx2fx.graph import control
-from onnx2fx.graph.containers import present
-from onnx2fx.graph.nodes import bodies, info, op_name
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir import control
+from onnx2fx.ir.containers import present
+from onnx2fx.ir.nodes import bodies, info, op_name
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover import roles
 from onnx2fx.recover.roles import is_norm
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 from onnx2fx.emit.helpers import Import
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import info, placeholders, results
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import info, placeholders, results
+from onnx2fx.ir.program import Program
 from onnx2fx.reader.labels import score_labels
 from onnx2fx.reader.metadata import read_metadata
 from onnx2fx.reader.model import Graph

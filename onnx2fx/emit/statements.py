@@ -13,10 +13,10 @@ from onnx2fx.emit.expressions import render
 from onnx2fx.emit.nesting import Statement, plan
 from onnx2fx.emit.suite import Suite, variable
 from onnx2fx.emit.syntax import call, names_in
-from onnx2fx.graph import control
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import bodies, info, placeholders, results
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir import control
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import bodies, info, placeholders, results
+from onnx2fx.ir.notes import notes
 
 _LASTING = 6  # statements; a value that lives longer gets a name of its own
 _FLAG = Info(torch.bool, (), host=True)

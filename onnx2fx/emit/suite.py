@@ -16,8 +16,8 @@ from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.expressions import Expression, Renderer, render
 from onnx2fx.emit.nesting import LINE_LENGTH, Statement
 from onnx2fx.emit.variables import Variables
-from onnx2fx.graph.nodes import info
-from onnx2fx.graph.notes import Path, notes
+from onnx2fx.ir.nodes import info
+from onnx2fx.ir.notes import Path, notes
 
 
 @dataclass

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onnx2fx.emit.helpers import is_helper
-from onnx2fx.graph.notes import Path
+from onnx2fx.ir.notes import Path
 
 # In order of preference, for what has several names.
 _NAMESPACES = {

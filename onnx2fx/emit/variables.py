@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.identifiers import identifier, numbered
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_graphs, info
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.identifiers import identifier, numbered
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import all_graphs, info
+from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import has_default_dtype
 from onnx2fx.recover import roles
 

@@ -7,17 +7,17 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.errors import Error
-from onnx2fx.graph.builder import Builder, active
-from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.containers import or_default
-from onnx2fx.graph.dims import Sym
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.module import Module
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.pruning import prune
-from onnx2fx.graph.types import declared_info
-from onnx2fx.graph.values import Tensor, Value, call, constant
+from onnx2fx.ir.builder import Builder, active
+from onnx2fx.ir.coerce import as_tensor
+from onnx2fx.ir.containers import or_default
+from onnx2fx.ir.dims import Sym
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.module import Module
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.pruning import prune
+from onnx2fx.ir.types import declared_info
+from onnx2fx.ir.values import Tensor, Value, call, constant
 from onnx2fx.lower.roles import mark_learned
 from onnx2fx.lower.support import check_support
 from onnx2fx.lower.walk import lower_graph

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from onnx2fx.graph import dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import as_tensor, literal
-from onnx2fx.graph.values import Tensor, Value, call, constant, info_of
+from onnx2fx.ir import dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import as_tensor, literal
+from onnx2fx.ir.values import Tensor, Value, call, constant, info_of
 from onnx2fx.lower.integer_products import ScaledProduct
 from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime import quantization as runtime

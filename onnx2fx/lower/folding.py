@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import MAX_HOST_ITEMS, fixed
-from onnx2fx.graph.values import Host, Tensor, Value
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import MAX_HOST_ITEMS, fixed
+from onnx2fx.ir.values import Host, Tensor, Value
 from onnx2fx.reader.stored import Stored
 
 MAX_FOLDED_ITEMS = 2**20

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Dim, Shape
-from onnx2fx.graph.nodes import info, op_name, stored
-from onnx2fx.graph.ops import Trait, names_with
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Dim, Shape
+from onnx2fx.ir.nodes import info, op_name, stored
+from onnx2fx.ir.ops import Trait, names_with
 
 Check = Callable[..., None]
 _CHECKS: dict[str, Check] = {}

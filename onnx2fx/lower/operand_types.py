@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import as_tensor, literal
-from onnx2fx.graph.values import Host, Value, info_of
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import as_tensor, literal
+from onnx2fx.ir.values import Host, Value, info_of
 from onnx2fx.lower.standard import Inputs, schema
 from onnx2fx.ops.registry import NEWEST_OPSET
 from onnx2fx.ops.unary import FUNCTIONS

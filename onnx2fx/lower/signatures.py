@@ -14,9 +14,9 @@ A signature has a pattern for each input, and a pattern a word for each axis:
 from collections.abc import Sequence
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Dim, Shape
-from onnx2fx.graph.values import info_of
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Dim, Shape
+from onnx2fx.ir.values import info_of
 from onnx2fx.lower.operand_shapes import differ, shapes_text
 from onnx2fx.lower.standard import Inputs
 from onnx2fx.reader.model import Node

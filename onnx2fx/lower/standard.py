@@ -10,12 +10,12 @@ import torch
 from onnx.defs import OpSchema
 
 from onnx2fx.errors import UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import as_host, fixed
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.types import to_info, to_proto
-from onnx2fx.graph.values import Value, info_of
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import as_host, fixed
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.types import to_info, to_proto
+from onnx2fx.ir.values import Value, info_of
 from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.parse import expand
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import Error, InvalidModelError, UnsupportedError
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import as_host, fixed
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.notes import Notes, notes
-from onnx2fx.graph.steps import Step
-from onnx2fx.graph.values import Host, Tensor, Value, info_of
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import as_host, fixed
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.notes import Notes, notes
+from onnx2fx.ir.steps import Step
+from onnx2fx.ir.values import Host, Tensor, Value, info_of
 from onnx2fx.lower import standard
 from onnx2fx.lower.dynamic_layers import dynamic_layer
 from onnx2fx.lower.folding import fold

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from onnx.defs import OpSchema
 
-from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.values import Tensor, Value, call, info_of
+from onnx2fx.ir.coerce import as_tensor
+from onnx2fx.ir.values import Tensor, Value, call, info_of
 from onnx2fx.lower.standard import Inputs, schema
 from onnx2fx.ops.casts import is_float8
 from onnx2fx.ops.registry import Lowering

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import Error, InvalidModelError
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import Operand
-from onnx2fx.graph.nodes import op_name, stored
-from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import Operand
+from onnx2fx.ir.nodes import op_name, stored
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.broadcasting import aligned
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.shapes import flatten

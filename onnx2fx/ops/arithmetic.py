@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.scalars import lowest, value_of
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.scalars import lowest, value_of
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.broadcasting import as_literal, operands
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float

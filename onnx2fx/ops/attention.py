@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.coerce import as_tensor
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.registry import Subgraph, op
 from onnx2fx.reader.dtypes import torch_dtype

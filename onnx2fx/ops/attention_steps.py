@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.runtime import attention as runtime
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, fixed
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.scalars import HostList
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Ints, fixed
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.scalars import HostList
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import compact, per_axis, settings
 from onnx2fx.runtime.blocks import fold_nd

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, literal
-from onnx2fx.graph.scalars import HostList, host_list, value_of
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Ints, literal
+from onnx2fx.ir.scalars import HostList, host_list, value_of
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime.broadcasting import align_at
 

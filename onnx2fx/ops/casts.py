@@ -4,9 +4,9 @@ import torch
 from onnx import TensorProto as T
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.coerce import as_host
-from onnx2fx.graph.evaluate import evaluate
-from onnx2fx.graph.values import Tensor, Value, call
+from onnx2fx.ir.coerce import as_host
+from onnx2fx.ir.evaluate import evaluate
+from onnx2fx.ir.values import Tensor, Value, call
 from onnx2fx.ops import host
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES, bit_width, torch_dtype

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import (
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import (
     Float,
     Int,
     Ints,
@@ -17,8 +17,8 @@ from onnx2fx.graph.coerce import (
     fixed,
     numbers_in,
 )
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.scalars import (
+from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.scalars import (
     HostList,
     Scalar,
     host_call,
@@ -26,7 +26,7 @@ from onnx2fx.graph.scalars import (
     minimum,
     value_of,
 )
-from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
+from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype

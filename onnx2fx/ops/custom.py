@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import onnx
 
 from onnx2fx.errors import UnsupportedError, UsageError
-from onnx2fx.graph import dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.custom_inference import probe
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.types import to_info
-from onnx2fx.graph.values import Tensor, Value, call, constant
+from onnx2fx.ir import dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import as_tensor
+from onnx2fx.ir.custom_inference import probe
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.types import to_info
+from onnx2fx.ir.values import Tensor, Value, call, constant
 from onnx2fx.ops import registry
 from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.stored import Stored

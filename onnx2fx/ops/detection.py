@@ -3,8 +3,8 @@
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.coerce import Operand
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.coerce import Operand
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import per_axis, settings
 from onnx2fx.reader.model import Node

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import fx
 
-from onnx2fx.graph import dims, scalars
-from onnx2fx.graph.coerce import MAX_HOST_ITEMS, Ints, fixed
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.scalars import Scalar, host_call, lowest, value_of
-from onnx2fx.graph.values import Host
+from onnx2fx.ir import dims, scalars
+from onnx2fx.ir.coerce import MAX_HOST_ITEMS, Ints, fixed
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.scalars import Scalar, host_call, lowest, value_of
+from onnx2fx.ir.values import Host
 from onnx2fx.ops.registry import host_op
 from onnx2fx.reader.dtypes import NATIVE
 from onnx2fx.reader.model import Node

@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import op_name, stored
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import op_name, stored
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime import indexing
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.casts import elem_type
 from onnx2fx.ops.quantization import given, quantize
 from onnx2fx.ops.registry import op

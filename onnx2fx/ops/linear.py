@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ir import dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime.losses import weighted_nll_loss
 

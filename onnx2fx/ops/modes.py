@@ -1,6 +1,6 @@
 """Operators that were exported in training mode."""
 
-from onnx2fx.graph.builder import active
+from onnx2fx.ir.builder import active
 from onnx2fx.reader.model import Model, Node
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime.ngrams import count_ngrams, zero_counts
 

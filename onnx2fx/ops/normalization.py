@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.scalars import HostList, host_list
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.scalars import HostList, host_list
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.broadcasting import aligned
 from onnx2fx.ops.modes import (
     is_training_norm,

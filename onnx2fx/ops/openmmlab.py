@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.values import Tensor
+from onnx2fx.ir.values import Tensor
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.sampling import deform_conv, grid_sample
 

@@ -10,8 +10,8 @@ import torch
 from onnx import TensorProto as T
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.coerce import Int
-from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ir.coerce import Int
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.stored import Stored

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, Operand, fixed
-from onnx2fx.graph.scalars import Proxy, lowest, value_of
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Ints, Operand, fixed
+from onnx2fx.ir.scalars import Proxy, lowest, value_of
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime import padding
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints
-from onnx2fx.graph.scalars import host_list
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Ints
+from onnx2fx.ir.scalars import host_list
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.padding import constant_pad
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import SAME, Window, compact, settings

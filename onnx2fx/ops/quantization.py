@@ -6,9 +6,9 @@ import torch
 from onnx import TensorProto as T
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.casts import cast, elem_type, is_float8
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import settings

@@ -7,11 +7,11 @@ import torch
 from onnx import TensorProto
 from torch import nn
 
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import Operand
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.values import Tensor, call, call_layer
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import Operand
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.values import Tensor, call, call_layer
 from onnx2fx.ops.modes import uses_first_output_only
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype

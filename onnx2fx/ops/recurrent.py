@@ -10,16 +10,16 @@ import torch
 from torch import fx, nn
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.builder import Builder, active
-from onnx2fx.graph.coerce import as_host
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import op_name, stored
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.recipes import Recipe, outermost, recipe_of
-from onnx2fx.graph.scalars import value_of
-from onnx2fx.graph.values import Tensor, call, call_layer
+from onnx2fx.ir import dims
+from onnx2fx.ir.builder import Builder, active
+from onnx2fx.ir.coerce import as_host
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import op_name, stored
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.recipes import Recipe, outermost, recipe_of
+from onnx2fx.ir.scalars import value_of
+from onnx2fx.ir.values import Tensor, call, call_layer
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored

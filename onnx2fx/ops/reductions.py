@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.coerce import Int, Ints, fixed
-from onnx2fx.graph.scalars import HostList
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.coerce import Int, Ints, fixed
+from onnx2fx.ir.scalars import HostList
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.unary import as_float
 from onnx2fx.reader.model import Node

@@ -18,8 +18,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.coerce import Coercion, as_tensor
-from onnx2fx.graph.values import Tensor, Value
+from onnx2fx.ir.coerce import Coercion, as_tensor
+from onnx2fx.ir.values import Tensor, Value
 from onnx2fx.reader.model import Graph, Node
 
 NEWEST_OPSET = 29  # the lowerings were written against the standard up to here

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.coerce import Ints, as_numbers, as_tensor, fixed, items_of
-from onnx2fx.graph.values import Tensor, Value, call
+from onnx2fx.ir.coerce import Ints, as_numbers, as_tensor, fixed, items_of
+from onnx2fx.ir.values import Tensor, Value, call
 from onnx2fx.ops.creation import filled
 from onnx2fx.ops.normalization import mean_variance_norm
 from onnx2fx.ops.registry import op

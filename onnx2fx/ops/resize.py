@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Floats, Ints, fixed, items_of
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.scalars import Scalar, lowest, value_of
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Floats, Ints, fixed, items_of
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.scalars import Scalar, lowest, value_of
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import compact
 from onnx2fx.runtime import resize as runtime

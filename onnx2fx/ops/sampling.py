@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.coerce import Ints
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.coerce import Ints
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import microsoft
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import per_axis, settings

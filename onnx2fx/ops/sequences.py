@@ -9,14 +9,14 @@ import onnx
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import containers, dims
-from onnx2fx.graph.coerce import Int, as_number, as_numbers, as_tensor, items_of
-from onnx2fx.graph.containers import is_vacant, item_of, join, sequence_of
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.scalars import host_call, value_of
-from onnx2fx.graph.types import to_info
-from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
+from onnx2fx.ir import containers, dims
+from onnx2fx.ir.coerce import Int, as_number, as_numbers, as_tensor, items_of
+from onnx2fx.ir.containers import is_vacant, item_of, join, sequence_of
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.scalars import host_call, value_of
+from onnx2fx.ir.types import to_info
+from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import narrow_type, torch_dtype
 from onnx2fx.runtime import sequences

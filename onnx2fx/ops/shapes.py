@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Int, Ints, fixed, items_of
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import DEVICE, info
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.scalars import (
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Int, Ints, fixed, items_of
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import DEVICE, info
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.scalars import (
     HostList,
     Scalar,
     host_call,
@@ -22,7 +22,7 @@ from onnx2fx.graph.scalars import (
     maximum,
     value_of,
 )
-from onnx2fx.graph.values import Host, Tensor, Value, call
+from onnx2fx.ir.values import Host, Tensor, Value, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored

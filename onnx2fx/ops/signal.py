@@ -8,11 +8,11 @@ import onnx
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Float, Int
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.scalars import Scalar, compare, host_call
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Float, Int
+from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.scalars import Scalar, compare, host_call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node

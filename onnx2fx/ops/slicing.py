@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import fx
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Ints, as_host, fixed, items_of
-from onnx2fx.graph.nodes import op_name, stored
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.scalars import Scalar, minimum, value_of
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Ints, as_host, fixed, items_of
+from onnx2fx.ir.nodes import op_name, stored
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.scalars import Scalar, minimum, value_of
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.runtime.slicing import from_start, strided_slice
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.values import Tensor, constant
+from onnx2fx.ir.values import Tensor, constant
 from onnx2fx.reader.stored import Stored
 
 

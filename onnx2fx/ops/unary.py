@@ -5,7 +5,7 @@ import operator
 
 import torch
 
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
 

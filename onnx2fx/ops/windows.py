@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.padding import constant_pad
 from onnx2fx.runtime.windows import pad_same
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnx2fx.graph.coerce import MAX_LITERAL_ITEMS
+from onnx2fx.ir.coerce import MAX_LITERAL_ITEMS
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import original_path
 

@@ -1,16 +1,40 @@
 """Stage 3: the passes over the FX graph, in order."""
 
-from onnx2fx.graph.nodes import remove_dead_code
+from onnx2fx.ir.nodes import remove_dead_code
 from onnx2fx.options import Options
+from onnx2fx.passes.broadcasting import spell_out_broadcasts
+from onnx2fx.passes.constants import fold_constants
+from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.fuse import (
+    activations,
+    attention,
+    biases,
+    dropout,
+    images,
+    linear,
+    norms,
+)
 from onnx2fx.passes.numerics import allow_other_dtypes
 from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
 from onnx2fx.passes.numerics.spectrum_angles import guard_phases
-from onnx2fx.rules import FINISH, FUSE, FUSE_LATER, SIMPLIFY, attention
-from onnx2fx.rules.broadcasting import spell_out_broadcasts
-from onnx2fx.rules.constants import fold_constants
-from onnx2fx.rules.runner import Pass, each_graph
-from onnx2fx.rules.sharing import separate_stored, share_subexpressions
-from onnx2fx.rules.weights import adopt_layouts
+from onnx2fx.passes.runner import Pass, each_graph
+from onnx2fx.passes.sharing import separate_stored, share_subexpressions
+from onnx2fx.passes.simplify import elementwise, indexing, ranges, views
+from onnx2fx.passes.weights import adopt_layouts
+
+SIMPLIFY = Rules(elementwise.RULES, views.RULES, indexing.RULES, ranges.RULES)
+FUSE = Rules(
+    linear.RULES,
+    norms.RULES,
+    activations.RULES,
+    images.RULES,
+    dropout.RULES,
+    SIMPLIFY,
+)
+FUSE_LATER = Rules(
+    biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, FUSE
+)
+FINISH = Rules(linear.LEFTOVERS, ranges.LATER)
 
 
 def passes(options: Options) -> list[Pass]:

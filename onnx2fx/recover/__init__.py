@@ -7,6 +7,7 @@ is dropped. So no way of finding modules can change a result.
 from functools import partial
 
 from onnx2fx.passes.numerics.model_dtype import find_model_dtype
+from onnx2fx.passes.runner import Pass
 from onnx2fx.recover.arguments import name_arguments
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
@@ -17,7 +18,6 @@ from onnx2fx.recover.proposals import propose_groups
 from onnx2fx.recover.roles import name_outputs
 from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.ties import settle_ties
-from onnx2fx.rules.runner import Pass
 
 _ONLY_FOR_TREES = ("propose_groups", "roll_loops")
 

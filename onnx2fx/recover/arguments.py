@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from onnx2fx.graph.module import Module, ModuleClass
-from onnx2fx.graph.nodes import info, op_name, placeholders, stored
-from onnx2fx.graph.notes import Path, notes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.module import Module, ModuleClass
+from onnx2fx.ir.nodes import info, op_name, placeholders, stored
+from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.program import Program
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import roles
 from onnx2fx.recover.dataflow import depth_first, weights

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from onnx2fx.graph.identifiers import camel_case, identifier, singular
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.module import ModuleClass, New
-from onnx2fx.graph.nodes import op_name, placeholders
-from onnx2fx.graph.notes import Path
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.identifiers import camel_case, identifier, singular
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.module import ModuleClass, New
+from onnx2fx.ir.nodes import op_name, placeholders
+from onnx2fx.ir.notes import Path
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.program import Program
 from onnx2fx.recover.paths import common_prefix
 
 # Attribute names that say nothing of what a module does.

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph import dims
-from onnx2fx.graph.identifiers import unique
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.module import Module, ModuleClass, New, Repeat, Size
-from onnx2fx.graph.nodes import info, placeholders
-from onnx2fx.graph.notes import Notes, Path, create
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.program import Program
+from onnx2fx.ir import dims
+from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.module import Module, ModuleClass, New, Repeat, Size
+from onnx2fx.ir.nodes import info, placeholders
+from onnx2fx.ir.notes import Notes, Path, create
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.program import Program
 from onnx2fx.recover import constructors, signature
 from onnx2fx.recover.outline import merge_values
 from onnx2fx.recover.parameters import Hole, choose_parameters

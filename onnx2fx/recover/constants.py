@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.coerce import numbers_in
-from onnx2fx.graph.nodes import DEVICE, stored
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.coerce import numbers_in
+from onnx2fx.ir.nodes import DEVICE, stored
+from onnx2fx.ir.notes import notes
 
 
 def write_out(node: fx.Node) -> fx.Node:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.module import Member, Module, New, Repeat
-from onnx2fx.graph.nodes import all_nodes
-from onnx2fx.graph.notes import Path, notes
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.module import Member, Module, New, Repeat
+from onnx2fx.ir.nodes import all_nodes
+from onnx2fx.ir.notes import Path, notes
 from onnx2fx.reader.stored import Stored
 
 _DICT_ATTRIBUTES = frozenset([*dir(nn.ModuleDict()), *dir(nn.ParameterDict())])

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import all_nodes, bodies, info, op_name, stored
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import all_nodes, bodies, info, op_name, stored
+from onnx2fx.ir.notes import notes
 from onnx2fx.reader.stored import Stored
 
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 import networkx
 from torch import fx
 
-from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.notes import Path, Scope
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.notes import Path, Scope
 from onnx2fx.recover.dataflow import Dataflow, weights
 
 _MIN_STEPS = 5  # fewer, with no weights, read better in place than as a class

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 from torch import fx, nn
 
-from onnx2fx.graph.coerce import is_literal
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import (
+from onnx2fx.ir.coerce import is_literal
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import (
     all_nodes,
     info,
     layer,
@@ -14,8 +14,8 @@ from onnx2fx.graph.nodes import (
     remove_dead_code,
     stored,
 )
-from onnx2fx.graph.notes import Path, notes
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import constants
 from onnx2fx.recover.dataflow import weights

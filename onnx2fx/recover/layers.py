@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import info, op_name, stored
-from onnx2fx.graph.notes import create, notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import info, op_name, stored
+from onnx2fx.ir.notes import create, notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.reader.stored import Stored
 
 Recogniser = Callable[..., Layer | None]

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph import control, dims
-from onnx2fx.graph.builder import Builder, active
-from onnx2fx.graph.identifiers import identifier, singular, snake_case
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.module import Module
-from onnx2fx.graph.nodes import info, op_name, placeholders, results
-from onnx2fx.graph.notes import Path, notes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir import control, dims
+from onnx2fx.ir.builder import Builder, active
+from onnx2fx.ir.identifiers import identifier, singular, snake_case
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.module import Module
+from onnx2fx.ir.nodes import info, op_name, placeholders, results
+from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.program import Program
 from onnx2fx.recover.layers import as_stateless_layer
 
 _MIN_TRIPS = 3  # two calls are shorter than a loop over them

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.module import Invocation, Module
-from onnx2fx.graph.nodes import (
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.module import Invocation, Module
+from onnx2fx.ir.nodes import (
     all_graphs,
     all_nodes,
     bodies,
@@ -24,8 +24,8 @@ from onnx2fx.graph.nodes import (
     results,
     stored,
 )
-from onnx2fx.graph.notes import Notes, Path, Scope, create, notes
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.notes import Notes, Path, Scope, create, notes
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.recover import roles, signature
 from onnx2fx.recover.arguments import name_shared_values, order_arguments
 from onnx2fx.recover.dataflow import Dataflow, depth_first, members, reorder

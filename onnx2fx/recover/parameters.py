@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from onnx2fx.graph.identifiers import unique
-from onnx2fx.graph.module import Parameter, Size
+from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.module import Parameter, Size
 from onnx2fx.recover.paths import MODULE_ATTRIBUTES
 
 Column = tuple[Any, ...]  # one size, in each instance

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from onnx2fx.graph.identifiers import identifier
-from onnx2fx.graph.notes import Path, Scope
+from onnx2fx.ir.identifiers import identifier
+from onnx2fx.ir.notes import Path, Scope
 from onnx2fx.reader.stored import Stored
 
 MAX_DEPTH = 32

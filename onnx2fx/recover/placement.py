@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.identifiers import unique
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import all_nodes, info, layer, placeholders, stored
-from onnx2fx.graph.notes import Path, Scope, notes
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import all_nodes, info, layer, placeholders, stored
+from onnx2fx.ir.notes import Path, Scope, notes
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import roles
 from onnx2fx.recover.paths import atom, common_prefix, innermost, original_path

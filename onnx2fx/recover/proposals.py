@@ -8,9 +8,9 @@ name there are two calls of one module, so they must use the same weights.
 
 from collections.abc import Callable, Iterable
 
-from onnx2fx.graph.nodes import all_graphs, bodies
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.nodes import all_graphs, bodies
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
 from onnx2fx.recover.dataflow import Dataflow
 from onnx2fx.recover.groups import Group
 from onnx2fx.recover.paths import innermost

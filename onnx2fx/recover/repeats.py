@@ -13,9 +13,9 @@ from itertools import pairwise
 
 from torch import fx
 
-from onnx2fx.graph.nodes import layer, op_name
-from onnx2fx.graph.notes import Path
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.nodes import layer, op_name
+from onnx2fx.ir.notes import Path
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.recover import signature
 from onnx2fx.recover.dataflow import Dataflow, depth_first, weights
 from onnx2fx.recover.groups import Group

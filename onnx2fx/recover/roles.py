@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.dims import Shape, Sym
-from onnx2fx.graph.identifiers import identifier, singular, snake_case
-from onnx2fx.graph.layer import Layer
-from onnx2fx.graph.nodes import info, layer, op_name, results, stored
-from onnx2fx.graph.notes import Path, notes
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.dims import Shape, Sym
+from onnx2fx.ir.identifiers import identifier, singular, snake_case
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.nodes import info, layer, op_name, results, stored
+from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.program import Program
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import original_path
 

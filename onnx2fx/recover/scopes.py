@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from torch import fx
 
-from onnx2fx.graph.identifiers import identifier, snake_case, unique
-from onnx2fx.graph.nodes import all_nodes, info, stored
-from onnx2fx.graph.notes import Path, Scope, notes
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.identifiers import identifier, snake_case, unique
+from onnx2fx.ir.nodes import all_nodes, info, stored
+from onnx2fx.ir.notes import Path, Scope, notes
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import paths, roles

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.nodes import bodies, info, op_name
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir.nodes import bodies, info, op_name
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
 
 
 def map_sizes(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any, ...]:

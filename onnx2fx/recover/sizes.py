@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.notes import Notes, create
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.notes import Notes, create
 from onnx2fx.recover.dataflow import Dataflow
 from onnx2fx.recover.groups import Group
 

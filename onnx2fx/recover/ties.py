@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.nodes import all_nodes, op_name, stored
-from onnx2fx.graph.notes import Path, create, notes
-from onnx2fx.graph.program import Program, Record
+from onnx2fx.ir.nodes import all_nodes, op_name, stored
+from onnx2fx.ir.notes import Path, create, notes
+from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import innermost, original_path
 

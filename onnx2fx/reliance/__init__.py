@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from onnx2fx.graph.nodes import info, placeholders
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.requirements import Between, Product, Remainder, Requirement, Sizes
-from onnx2fx.graph.values import Tensor
+from onnx2fx.ir.nodes import info, placeholders
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.requirements import Between, Product, Remainder, Requirement, Sizes
+from onnx2fx.ir.values import Tensor
 from onnx2fx.reliance.dtypes import dtypes
 from onnx2fx.reliance.history import History, is_elementwise
 from onnx2fx.reliance.ledger import NOTHING, Ledger, Trace

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from onnx2fx.graph import control
-from onnx2fx.graph.nodes import bodies, info, op_name
-from onnx2fx.graph.requirements import Dtype
+from onnx2fx.ir import control
+from onnx2fx.ir.nodes import bodies, info, op_name
+from onnx2fx.ir.requirements import Dtype
 
 _MOVES = frozenset(
     "reshape view flatten unflatten squeeze unsqueeze expand repeat permute transpose"

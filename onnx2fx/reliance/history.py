@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.coerce import as_host
-from onnx2fx.graph.dims import Shape
-from onnx2fx.graph.nodes import all_nodes, op_name
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.steps import Step
-from onnx2fx.graph.values import Tensor, Value, info_of
+from onnx2fx.ir.coerce import as_host
+from onnx2fx.ir.dims import Shape
+from onnx2fx.ir.nodes import all_nodes, op_name
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.steps import Step
+from onnx2fx.ir.values import Tensor, Value, info_of
 from onnx2fx.reader.model import Node
 
 BROADCASTING = frozenset(

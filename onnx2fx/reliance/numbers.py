@@ -2,9 +2,9 @@
 
 import math
 
-from onnx2fx.graph import dims
-from onnx2fx.graph.steps import Step
-from onnx2fx.graph.values import Value
+from onnx2fx.ir import dims
+from onnx2fx.ir.steps import Step
+from onnx2fx.ir.values import Value
 from onnx2fx.reliance.history import History, setting, shape_of
 from onnx2fx.reliance.ledger import NOTHING, Label, Ledger
 from onnx2fx.reliance.sites import Site

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from onnx2fx.graph.dims import Sym
-from onnx2fx.graph.nodes import info
-from onnx2fx.graph.requirements import Rank, SameSize
-from onnx2fx.graph.scalars import value_of
-from onnx2fx.graph.steps import Step
-from onnx2fx.graph.values import Tensor
+from onnx2fx.ir.dims import Sym
+from onnx2fx.ir.nodes import info
+from onnx2fx.ir.requirements import Rank, SameSize
+from onnx2fx.ir.scalars import value_of
+from onnx2fx.ir.steps import Step
+from onnx2fx.ir.values import Tensor
 from onnx2fx.reliance.history import (
     History,
     is_elementwise,

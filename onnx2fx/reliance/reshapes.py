@@ -1,7 +1,7 @@
 """What a `Reshape` does to the labels of its operand's axes."""
 
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Shape
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Shape
 from onnx2fx.reliance.history import setting
 from onnx2fx.reliance.ledger import NOTHING, Label, Trace, blurred, merged
 from onnx2fx.reliance.sites import Labels, Site

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from onnx2fx.graph.dims import Dim
-from onnx2fx.graph.steps import Step
-from onnx2fx.graph.values import Tensor, Value
+from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.steps import Step
+from onnx2fx.ir.values import Tensor, Value
 from onnx2fx.reliance.history import History, is_elementwise, is_unary, shape_of
 from onnx2fx.reliance.ledger import NOTHING, Label, Ledger
 

@@ -7,8 +7,8 @@ has no rule here passes on what it can, and neither enforces nor relies.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from onnx2fx.graph import dims
-from onnx2fx.graph.dims import Shape
+from onnx2fx.ir import dims
+from onnx2fx.ir.dims import Shape
 from onnx2fx.reliance.history import (
     BROADCASTING,
     setting,

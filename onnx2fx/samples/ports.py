@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx2fx.graph.types import NO_NAME
+from onnx2fx.ir.types import NO_NAME
 from onnx2fx.reader.model import Port
 
 Dims = list[int | str]  # a fixed size, or the name of a dynamic one

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
-from onnx2fx.graph.run import runnable
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
+from onnx2fx.ir.run import runnable
 from onnx2fx.verification.oracle import Feeds, to_torch
 from onnx2fx.verification.steering import Matcher
 

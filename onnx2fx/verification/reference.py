@@ -11,7 +11,7 @@ import torch
 
 from onnx2fx.compare import Tolerance
 from onnx2fx.conversion import title
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.program import Program
 from onnx2fx.options import Options
 from onnx2fx.pipeline import Translation, to_program, translate
 from onnx2fx.samples.given import Inputs

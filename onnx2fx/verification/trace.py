@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from onnx2fx.graph.nodes import all_nodes, info
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.nodes import all_nodes, info
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.program import Program
 from onnx2fx.ops.custom import CustomOp
 from onnx2fx.verification.oracle import Feeds, Oracle
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from onnx2fx.graph.axes import axes_of
-from onnx2fx.graph.axes.routes import Undecided, regrouped
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.notes import Notes, create
+from onnx2fx.ir.axes import axes_of
+from onnx2fx.ir.axes.routes import Undecided, regrouped
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.notes import Notes, create
 from onnx2fx.runtime import attention, indexing, quantization, recurrent, selection
 
 RANDOM = torch.Generator().manual_seed(0)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import onnx2fx
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.notes import notes
+from onnx2fx.ir.notes import notes
 from tests.ops.geometry import at_two_sizes, declared_shapes, numbers, windows
 from tests.support import check, code_of, parse, randn, run_onnxruntime, single
 

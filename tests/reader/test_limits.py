@@ -211,5 +211,5 @@ def test_subgraphs_share_one_budget_for_folding(monkeypatch):
         text = f"g (float[5000] x, bool flag) => ({outputs}) {constants} {{ {body} }}"
         return sum(t.nbytes for t in onnx2fx.load(parse(text)).buffers())
 
-    monkeypatch.setattr("onnx2fx.graph.folding.MAX_FOLDED_BYTES", 50_000)
+    monkeypatch.setattr("onnx2fx.ir.folding.MAX_FOLDED_BYTES", 50_000)
     assert 20_000 <= folded(1) <= folded(6) <= 50_000

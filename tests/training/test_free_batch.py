@@ -5,7 +5,7 @@ import pytest
 
 import onnx2fx
 from onnx2fx import batching
-from onnx2fx.graph.ops import op_named
+from onnx2fx.ir.ops import op_named
 from onnx2fx.ops import registry
 from tests.support import check, code_of, parse, randn, run_onnxruntime
 

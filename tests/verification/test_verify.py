@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import onnx2fx
 from onnx2fx.compare import Tolerance
 from onnx2fx.errors import UsageError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import registry
 from onnx2fx.verification import trace
 from tests.support import parse, randn, single

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.graph.builder import Builder, active
-from onnx2fx.graph.coerce import as_host, as_tensor, literal
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_nodes
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.scalars import Scalar, unwrap
-from onnx2fx.graph.values import Host, Tensor, Value, info_of
+from onnx2fx.ir.builder import Builder, active
+from onnx2fx.ir.coerce import as_host, as_tensor, literal
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import all_nodes
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.scalars import Scalar, unwrap
+from onnx2fx.ir.values import Host, Tensor, Value, info_of
 
 _HOST_TYPES = (torch.int64, torch.bool)
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from onnx2fx.errors import Error, InvalidModelError
-from onnx2fx.graph import control, dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.containers import is_vacant, join
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.scalars import Scalar, lowest, value_of
-from onnx2fx.graph.values import Host, Tensor, Value, call
+from onnx2fx.ir import control, dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.containers import is_vacant, join
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.scalars import Scalar, lowest, value_of
+from onnx2fx.ir.values import Host, Tensor, Value, call
 from onnx2fx.ops.control.bodies import Body, add_control_node, condition, host_numbers
 from onnx2fx.ops.registry import Subgraph, op
 from onnx2fx.reader.model import Node

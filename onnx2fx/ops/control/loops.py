@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import Int, as_number, as_tensor
-from onnx2fx.graph.containers import item_of
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.scalars import Scalar
-from onnx2fx.graph.types import to_info
-from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
+from onnx2fx.ir import dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import Int, as_number, as_tensor
+from onnx2fx.ir.containers import item_of
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.scalars import Scalar
+from onnx2fx.ir.types import to_info
+from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import condition
 from onnx2fx.ops.control.repeat import Condition, Gathered, repeat
 from onnx2fx.ops.registry import Subgraph, op

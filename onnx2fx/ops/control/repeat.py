@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx2fx.graph import control, dims
-from onnx2fx.graph.builder import active
-from onnx2fx.graph.coerce import as_tensor
-from onnx2fx.graph.containers import is_vacant, join, sequence_of
-from onnx2fx.graph.dims import Dim, Sym
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.scalars import Scalar, lowest, read_size, value_of
-from onnx2fx.graph.values import Host, Tensor, Value, call, info_of
+from onnx2fx.ir import control, dims
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.coerce import as_tensor
+from onnx2fx.ir.containers import is_vacant, join, sequence_of
+from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.scalars import Scalar, lowest, read_size, value_of
+from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import Body, add_control_node, host_numbers
 from onnx2fx.runtime.sequences import stack_trips
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import Int
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import Int
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.registry import op

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import activations, removed
 from onnx2fx.ops.convolution import conv
 from onnx2fx.ops.linear import gemm

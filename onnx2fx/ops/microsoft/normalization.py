@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.nodes import DEVICE
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.normalization import layer_norm, normalize_layer, rms_norm

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import activations, pooling, quantization
 from onnx2fx.ops.casts import elem_type
 from onnx2fx.ops.microsoft import DOMAIN

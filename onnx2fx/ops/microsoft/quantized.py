@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph import dims
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir import dims
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.integer import matmul_integer, requantize
 from onnx2fx.ops.microsoft import DOMAIN

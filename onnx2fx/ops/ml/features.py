@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.graph import dims
-from onnx2fx.graph.coerce import numbers_in
-from onnx2fx.graph.nodes import op_name
-from onnx2fx.graph.values import Tensor, call, constant
+from onnx2fx.ir import dims
+from onnx2fx.ir.coerce import numbers_in
+from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.ml import DOMAIN
 from onnx2fx.ops.padding import constant_pad
 from onnx2fx.ops.registry import op

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.graph.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.ml import DOMAIN
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.tables import table, weight

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import all_graphs
+from onnx2fx.ir.nodes import all_graphs
 from onnx2fx.passes.numerics.defaults import cast_defaults
 from onnx2fx.passes.numerics.fourier import widen_transforms
 from onnx2fx.passes.numerics.model_dtype import model_dtype

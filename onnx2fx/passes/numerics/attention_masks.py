@@ -7,11 +7,11 @@ infinity. A fully masked row would then give zeros, where ONNX gives the values'
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules import masking
-from onnx2fx.rules.edit import Editor, before, wrap
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import Editor, before, wrap
+from onnx2fx.passes.fuse import masking
 from onnx2fx.runtime.attention import limit_mask
 
 

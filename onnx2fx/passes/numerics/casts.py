@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import info, op_name
-from onnx2fx.graph.notes import Notes, create, notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.notes import Notes, create, notes
+from onnx2fx.ir.ops import Trait, has
 
 
 def cast_for(users: list[fx.Node], node: fx.Node, dtype: torch.dtype) -> None:

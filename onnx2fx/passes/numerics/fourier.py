@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import info
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir.nodes import info
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float32,

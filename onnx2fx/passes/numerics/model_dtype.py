@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from onnx2fx.graph.nodes import all_nodes, info, layer, op_name, placeholders, stored
-from onnx2fx.graph.program import Program
+from onnx2fx.ir.nodes import all_nodes, info, layer, op_name, placeholders, stored
+from onnx2fx.ir.program import Program
 from onnx2fx.reader.stored import Stored
 
 _FILLS = frozenset("masked_fill where full full_like clamp pad tensor".split())

@@ -11,11 +11,11 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from onnx2fx.graph.coerce import is_literal
-from onnx2fx.graph.info import Info
-from onnx2fx.graph.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
+from onnx2fx.ir.coerce import is_literal
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import all_graphs, all_nodes, bodies, info, op_name, stored
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float,

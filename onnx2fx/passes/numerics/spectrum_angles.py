@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import fx
 
-from onnx2fx.graph.nodes import op_name
-from onnx2fx.graph.notes import notes
-from onnx2fx.graph.ops import Trait, has
-from onnx2fx.graph.values import Tensor, call
-from onnx2fx.rules.edit import Editor, before
+from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import Editor, before
 from onnx2fx.runtime.signal import detach_empty_bins
 
 _TINY = 1e-30

@@ -1,0 +1,57 @@
+"""A whole model in the intermediate form."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import torch
+from torch import fx
+
+from onnx2fx.ir.layer import Layer
+from onnx2fx.ir.module import Module, ModuleClass
+from onnx2fx.ir.notes import Path
+from onnx2fx.ir.requirements import Requirement
+from onnx2fx.ir.steps import Step
+from onnx2fx.reader.model import Model, Port
+from onnx2fx.reader.stored import Stored
+
+
+class Record(Enum):
+    """What the file tells of the modules that its nodes came from."""
+
+    TORCH = auto()  # either exporter's record of the module calls
+    FUNCTIONS = auto()
+    NAMESPACES = auto()  # slashes in node names, as TensorFlow has them
+    WEIGHTS = auto()
+    NONE = auto()
+
+
+@dataclass
+class Program:
+    model: Model
+    root: Module  # it has no members until the graph is outlined
+    warnings: list[str] = field(default_factory=list)
+    # The inputs with a default. Their placeholders come last, and may hold None.
+    optional: list[Port] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)  # in the order of lowering
+    required: list[Requirement] = field(default_factory=list)
+    dtype: torch.dtype | None = None  # the one that `.half()` and its kin replace
+    record: Record = Record.NONE
+    class_names: dict[Path, str] = field(default_factory=dict)  # as the file has them
+    classes: list[ModuleClass] = field(default_factory=list)  # each after those it uses
+
+    @property
+    def graph(self) -> fx.Graph:
+        """The root's `forward`. Its placeholders and results are the model's."""
+        assert self.root.forward
+        return self.root.forward
+
+    @property
+    def tensors(self) -> dict[str, Stored]:
+        """The model's state dict."""
+        return {".".join(path): data for path, data in self.root.tensors()}
+
+    @property
+    def training(self) -> list[str]:
+        """The layers that the ONNX file has in training mode."""
+        members = self.root.walk()
+        return [".".join(p) for p, m in members if isinstance(m, Layer) and m.training]

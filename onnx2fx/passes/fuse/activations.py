@@ -1,0 +1,98 @@
+"""Activation functions that exporters spell out."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.pattern import Pattern, either, over, product
+from onnx2fx.passes.predicates import is_float
+
+RULES = Rules()
+
+
+def _gated(x: Pattern, odd: Pattern) -> Pattern:
+    """`x * (1 + odd) / 2`"""
+    gate = 1 + odd
+    halved = either(x / 2 * gate, x * (gate / 2), x * gate / 2, x * (0.5 + 0.5 * odd))
+    return either(product(x, gate, 0.5), halved)
+
+
+def _cubic(x: Pattern) -> Pattern:
+    scale, weight = math.sqrt(2 / math.pi), 0.044715
+    square = either(x**2, x * x)
+    cube = either(weight * either(x**3, square * x), weight * x * x * x)
+    factor = 1 + either(weight * square, weight * x * x)
+    return either(scale * (x + cube), product(scale, x, factor))
+
+
+def _floating(function: Any, x: Tensor, **settings: Any) -> Tensor | None:
+    return call(function, x, **settings) if is_float(x) else None
+
+
+@RULES.add(lambda x: _gated(x, over(x, math.sqrt(2)).erf()), anchor="erf")
+def gelu(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x)
+
+
+def _erfc_gate(x: Pattern) -> Pattern:
+    root = math.sqrt(2)
+    return either(over(-x, root), over(x, -root), -over(x, root)).erfc()
+
+
+@RULES.add(lambda x: product(x, _erfc_gate(x), 0.5), anchor="erfc")
+def gelu_by_erfc(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x)
+
+
+@RULES.add(lambda x: _gated(x, _cubic(x).tanh()), anchor="tanh")
+def gelu_tanh(x: Tensor) -> Tensor | None:
+    return _floating(F.gelu, x, approximate="tanh")
+
+
+@RULES.add(lambda x: x * x.sigmoid(), anchor="sigmoid")
+def silu(x: Tensor) -> Tensor | None:
+    return _floating(F.silu, x)
+
+
+@RULES.add(lambda x: x * x.softplus().tanh(), anchor="tanh")
+def mish(x: Tensor) -> Tensor | None:
+    return _floating(F.mish, x)
+
+
+@RULES.add(lambda x: either(x.clamp(0, 6), x.relu().clamp(None, 6)))
+def relu6(x: Tensor) -> Tensor | None:
+    return _floating(F.relu6, x)
+
+
+@RULES.add(lambda x: x.clamp(0, None))
+def relu(x: Tensor) -> Tensor | None:
+    return _floating(F.relu, x)
+
+
+@RULES.add(lambda x: either(over((x + 3).relu6(), 6), (over(x, 6) + 0.5).clamp(0, 1)))
+def hardsigmoid(x: Tensor) -> Tensor | None:
+    return _floating(F.hardsigmoid, x)
+
+
+@RULES.add(
+    lambda x: either(
+        x * x.hardsigmoid(), over(x * (x + 3).relu6(), 6), over(x, 6) * (x + 3).relu6()
+    )
+)
+def hardswish(x: Tensor) -> Tensor | None:
+    return _floating(F.hardswish, x)
+
+
+def _log_softmax(x: Pattern, dim: Pattern) -> Any:
+    shifted = x - x.amax(dim, True)
+    return shifted - shifted.exp().sum(dim, True).log()
+
+
+@RULES.add(_log_softmax, anchor="amax")
+def log_softmax(x: Tensor, dim: Any) -> Tensor | None:
+    if not isinstance(dim, int) or not is_float(x):
+        return None
+    return x.log_softmax(dim=dim)

@@ -1,0 +1,1 @@
+"""Rules that drop a call, or give it a plainer form."""

@@ -1,0 +1,125 @@
+"""Elementwise calls that change nothing, or that have a plainer form."""
+
+from typing import Any
+
+import torch
+
+from onnx2fx.ir import dims
+from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.ops import Trait, names_with
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import inputs_of, wrap
+from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.pattern import AnyCall, Call, Pattern, either
+from onnx2fx.passes.predicates import broadcasts_into, fill_of, is_float
+
+RULES = Rules()
+
+
+@RULES.add(lambda x: either(x * 1, x / 1, x + 0, x - 0, x**1))
+@RULES.add(lambda x, dtype: x.to(dtype))
+def unchanged(x: Tensor, root: Tensor) -> Tensor | None:
+    same = (x.info.dtype, x.info.narrow) == (root.info.dtype, root.info.narrow)
+    return x if same and x.info.dtype is not None else None
+
+
+@RULES.add(lambda x, wide, dtype: x.to(wide).to(dtype))
+def merge_casts(x: Tensor, wide: torch.dtype, dtype: torch.dtype) -> Any:
+    """A cast that loses nothing needn't come before another."""
+    start = x.info.dtype
+    if start is None or not _is_plain(wide) or not _is_plain(dtype):
+        return None
+    return x.to(dtype) if start == torch.bool or _holds(wide, start) else None
+
+
+def _is_plain(dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return dtype.itemsize > 1
+    return dtype in (torch.bool, torch.uint8) or (
+        dtype.is_signed and not dtype.is_complex
+    )
+
+
+def _holds(wide: torch.dtype, dtype: torch.dtype) -> bool:
+    if not _is_plain(dtype) or wide.is_floating_point != dtype.is_floating_point:
+        return False
+    return torch.promote_types(wide, dtype) == wide
+
+
+@RULES.add(lambda flags, number, x: flags.where(number, x))
+def masked_fill(flags: Tensor, number: float, x: Tensor, root: Tensor) -> Any:
+    if x.stored or not broadcasts_into(flags.shape, x.shape):
+        return None
+    dtype = x.info.dtype
+    plain = dtype is not None and dtype == root.info.dtype and _is_plain(dtype)
+    return x.masked_fill(flags, number) if plain else None
+
+
+@RULES.add(lambda x: ~~x, shared=True)
+def double_negation(x: Tensor) -> Tensor:
+    return x
+
+
+@RULES.add(lambda x: either(1 / x.sqrt(), x.sqrt().reciprocal()))
+def rsqrt(x: Tensor) -> Tensor:
+    return call(torch.rsqrt, x)
+
+
+@RULES.add(lambda x, bound: either(x.minimum(bound), x.maximum(bound)))
+def fixed_bound(x: Tensor, bound: Tensor, root: Tensor) -> Tensor | None:
+    """Against `torch.full(...)`. Not for floats: the gradients differ at the bound."""
+    number = fill_of(bound)
+    if x.info.dtype not in (torch.int32, torch.int64) or not isinstance(number, int):
+        return None
+    if not broadcasts_into(bound.shape, x.shape):
+        return None
+    return x.clamp(**{"max" if op_name(root.node) == "minimum" else "min": number})
+
+
+@RULES.add(lambda x, low, high: x.clamp(low, None).clamp(None, high))
+def merge_clamps(x: Tensor, low: float, high: float) -> Tensor:
+    return x.clamp(low, high)
+
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "and_", "or_", "where")
+
+
+@RULES.add(lambda: AnyCall((*_OPERATORS, *names_with(Trait.COMPARISON))))
+def needless_expand(root: Tensor) -> Tensor | None:
+    """The call would broadcast its operand just as far."""
+    args = list(wrap(root.node.args))
+    for position, arg in enumerate(args):
+        if expanded := inputs_of(arg, "expand"):
+            plain = [*args[:position], expanded[0], *args[position + 1 :]]
+            tensors = [x for x in plain if isinstance(x, Tensor)]
+            shapes = [x.shape for x in tensors if x.shape is not None]
+            alike = len(shapes) == len(tensors) and not root.node.kwargs
+            if alike and dims.broadcast_shapes(shapes) == root.shape:
+                return call(root.node.target, *plain)
+    return None
+
+
+@RULES.add(lambda flags, sizes, a, b: flags.expand(sizes).where(a, b))
+def expand_last(
+    flags: Tensor, sizes: tuple[Any, ...], a: float, b: float, root: Tensor
+) -> Tensor:
+    return call(torch.where, flags, a, b).typed(root.info.dtype).expand(*sizes)
+
+
+def _lerp(a: Pattern, b: Pattern, weight: Pattern) -> Pattern:
+    step = b - a
+    return Call("lt", (weight, 0.5)).where(a + weight * step, b - step * (1 - weight))
+
+
+@RULES.add(_lerp)
+def lerp(a: Tensor, b: Tensor, weight: Tensor) -> Tensor | None:
+    return call(torch.lerp, a, b, weight) if is_float(a) else None
+
+
+@RULES.add(lambda: AnyCall(("add",)))
+def bias_last(root: Tensor) -> Any:
+    first, second = wrap(root.node.args)
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return None
+    is_bias = first.stored and first.stored.learned and not second.stored
+    return second + first if is_bias and not root.node.kwargs else None

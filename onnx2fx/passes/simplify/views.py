@@ -1,0 +1,136 @@
+"""Merges reshapes and transposes, and drops those that change nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.ir import dims
+from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import same_module, used_once, wrap
+from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.pattern import Pattern, arguments, either
+
+RULES = Rules()
+# For after the fusions that begin or end with a reshape of their own.
+LATER = Rules()
+
+
+def is_reshape(node: fx.Node) -> bool:
+    """Whether the call keeps all elements in their order."""
+    if op_name(node) == "getitem":
+        source: Any = node.args[0]
+        key = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        return info(source).is_tensor and all(
+            k in (None, ..., slice(None)) for k in key
+        )
+    return has(node, Trait.RESHAPE)
+
+
+def axis_order(node: fx.Node) -> tuple[int, ...] | None:
+    """The permutation that a `permute` or `transpose` applies."""
+    name, rank = op_name(node), info(node).rank
+    if not has(node, Trait.PERMUTE) or not rank or not (args := arguments(node)):
+        return None
+    axes = args[1] if name == "permute" else args[1:]
+    if not isinstance(axes, tuple) or not all(isinstance(axis, int) for axis in axes):
+        return None
+    axes = tuple(axis % rank for axis in axes)
+    if name == "permute":
+        return axes
+    order = list(range(rank))
+    order[axes[0]], order[axes[1]] = axes[1], axes[0]
+    return tuple(order)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The shortest way to write `x.permute(*order)`."""
+    moved = [axis for axis, source in enumerate(order) if axis != source]
+    if not moved:
+        return x
+    if len(moved) > 2:
+        return x.permute(*order)
+    return (
+        x.transpose(-2, -1) if moved[0] == len(order) - 2 > 1 else x.transpose(*moved)
+    )
+
+
+def any_permute(x: Pattern, a: Pattern, b: Pattern) -> Pattern:
+    return either(x.permute(a), x.transpose(a, b))
+
+
+def any_reshape(x: Pattern, a: Pattern, b: Pattern) -> Pattern:
+    """With `is_reshape`, which tells new axes from other indexing."""
+    return either(x.reshape(a), x.flatten(a, b), x.squeeze(a), x.unsqueeze(a), x[a])
+
+
+@RULES.add(any_permute)
+def merge_permutes(x: Tensor, root: Tensor) -> Tensor | None:
+    outer, inner = axis_order(root.node), axis_order(x.node)
+    if outer is None:
+        return None
+    if inner is not None and same_module(x.node, root.node):
+        order = [inner[axis] for axis in outer]
+        if used_once(x) or order == sorted(order):
+            return permuted(wrap(x.node.args[0]), order)
+    moved = sum(axis != source for axis, source in enumerate(outer))
+    return permuted(x, outer) if op_name(root.node) == "permute" and moved < 3 else None
+
+
+@RULES.add(any_reshape)
+def same_shape(x: Tensor, root: Tensor) -> Tensor | None:
+    """Reshapes that end where they began."""
+    if not is_reshape(root.node) or root.shape is None:
+        return None
+    if x.shape != root.shape and is_reshape(x.node) and same_module(x.node, root.node):
+        x = wrap(x.node.args[0])
+    return x if x.shape == root.shape else None
+
+
+@LATER.add(lambda x, sizes: x.reshape(sizes))
+def merge_reshapes(x: Tensor, root: Tensor) -> Tensor | None:
+    if not is_reshape(x.node) or not used_once(x) or not same_module(x.node, root.node):
+        return None
+    source: Tensor = wrap(x.node.args[0])
+    return source.reshape(*wrap(root.node.args[1:]))
+
+
+@RULES.add(lambda x, sizes: either(x.expand(sizes), x.expand_as(sizes)))
+def same_size(x: Tensor, root: Tensor) -> Tensor | None:
+    return x if x.shape is not None and x.shape == root.shape else None
+
+
+@RULES.add(lambda x, rows, sizes: x.reshape(rows).transpose(1, 2).reshape(sizes))
+def transpose_matrices(x: Tensor, root: Tensor) -> Tensor | None:
+    """The dynamo exporter transposes the last two axes by way of rank 3."""
+    swapped: Tensor = wrap(root.node.args[0])
+    if not x.shape or len(x.shape) < 3 or not swapped.shape or swapped.rank != 3:
+        return None
+    *batch, rows, columns = x.shape
+    if swapped.shape[1:] != (columns, rows) or root.shape != (*batch, columns, rows):
+        return None
+    return x.transpose(-2, -1)
+
+
+@RULES.add(lambda x, wide, sizes: x.expand(wide).reshape(sizes))
+def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
+    """Grouped-query attention repeats each head by a new axis, merged into the last."""
+    if not is_reshape(x.node) or not same_module(x.node, root.node):
+        return None
+    source: Tensor = wrap(x.node.args[0])
+    shape, wide = source.shape, wrap(root.node.args[0]).shape
+    if not shape or not wide or len(wide) != len(shape) + 1:
+        return None
+    for axis, count in enumerate(wide[1:]):
+        *head, size = shape[: axis + 1]
+        tail = shape[axis + 1 :]
+        if (
+            isinstance(count, int)
+            and x.shape == (*head, size, 1, *tail)
+            and wide == (*head, size, count, *tail)
+            and root.shape == (*head, dims.mul(size, count), *tail)
+        ):
+            return call("repeat_interleave", source, count, dim=axis).like(root)
+    return None

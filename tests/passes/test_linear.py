@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from onnx2fx.ir.nodes import stored
+from onnx2fx.ir.notes import notes
+from tests.passes.support import build, calls, find, nodes_of, randn, tensors_of, x_of
+
+WEIGHTS = {"fc_weight": randn(4, 5), "fc_bias": randn(5)}
+
+
+@pytest.mark.parametrize("add", ["Add(p, fc_bias)", "Add(fc_bias, p)"])
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (2, 3, 4)])
+def test_linear(add, shape):
+    body = f"p = MatMul(x, fc_weight) y = {add}"
+    model = build(f"float{list(shape)} x", body, **WEIGHTS)
+    assert calls(model, x_of(*shape)) == {"linear": 1}
+    layouts = {data.name: data.shape for data in tensors_of(model)}
+    assert layouts == {"fc.weight": (5, 4), "fc.bias": (5,)}
+
+
+def test_belongs_to_the_product_and_equals_the_sum():
+    body = "p = MatMul(x, fc_weight) y = Add(fc_bias, p)"
+    [node] = find(build("float[3, 4] x", body, **WEIGHTS), "linear")
+    assert (notes(node).origin.op, notes(node).values) == ("MatMul", ("y",))
+
+
+@pytest.mark.parametrize("shape", [(5, 1), (1, 1, 5), (5, 5), (1,)])
+def test_other_addends_are_no_bias(shape):
+    body = "p = MatMul(x, fc_weight) y = Add(p, fc_bias)"
+    model = build("float[5, 4] x", body, fc_weight=randn(4, 5), fc_bias=randn(*shape))
+    assert calls(model, x_of(5, 4)) == {"linear": 1, "add": 1}
+
+
+def test_a_computed_matrix_is_no_layer():
+    model = build("float[3, 4] x, float[4, 5] w", "y = MatMul(x, w)")
+    assert calls(model, {**x_of(3, 4), "w": randn(4, 5)}) == {"matmul": 1}
+
+
+def test_a_transposed_weight_keeps_its_layout():
+    body = "w = Transpose(fc_weight) y = MatMul(x, w)"
+    model = build("float[3, 5] x", body, fc_weight=randn(4, 5))
+    assert calls(model, x_of(3, 5)) == {"linear": 1}
+    assert [data.shape for data in tensors_of(model)] == [(4, 5)]
+
+
+def test_a_weight_used_both_ways_is_stored_once():
+    body = """p = MatMul(x, fc_weight) h = Add(p, fc_bias)
+        w = Transpose(fc_weight) y = MatMul(h, w)"""
+    model = build("float[3, 4] x", body, **WEIGHTS)
+    assert calls(model, x_of(3, 4)) == {"matmul": 1, "add": 1, "linear": 1}
+    assert [data.shape for data in tensors_of(model)] == [(4, 5), (5,)]
+
+
+def test_sharing_survives_a_change_of_dtype_and_layout():
+    body = """w = Cast<to=1>(fc_weight) copy = Identity(fc_weight) v = Cast<to=1>(copy)
+        a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, v)"""
+    model = build("float[3, 4] x", body, fc_weight=randn(4, 4).astype(np.float16))
+    assert calls(model, x_of(3, 4)) == {"linear": 3}
+    first, copy = tensors_of(model)
+    assert (first.name, first.learned, copy.copy_of) == ("fc.weight", True, first)
+    assert all(len(node.users) == 1 for node in nodes_of(model) if stored(node))
+
+
+def test_a_parameter_outside_a_layer_keeps_its_layout():
+    body = "w = Unsqueeze(scale_weight, axes) y = Mul(x, w)"
+    model = build("float[4, 3] x", body, scale_weight=randn(4), axes=[1])
+    assert calls(model, x_of(4, 3)) == {"unsqueeze": 1, "mul": 1}
+
+
+@pytest.mark.parametrize(("after", "reshapes"), [([2, 3, 5], 0), ([3, 2, 5], 1)])
+def test_gemm_between_reshapes(after, reshapes):
+    body = "m = Reshape(x, rows) p = Gemm(m, fc_weight, fc_bias) y = Reshape(p, after)"
+    model = build("float[2, 3, 4] x", body, rows=[-1, 4], after=after, **WEIGHTS)
+    assert calls(model, x_of(2, 3, 4)).get("reshape", 0) == reshapes
+
+
+@pytest.mark.parametrize(
+    ("equation", "name"),
+    [
+        ("bij,bjk->bik", "matmul"),
+        ("bij,bkj->bik", "matmul"),
+        ("bij,bjk->bki", "einsum"),
+        ("bij,bij->bij", "einsum"),
+    ],
+)
+def test_einsum(equation, name):
+    body = f'y = Einsum<equation="{equation}">(x, z)'
+    model = build("float[2, 3, 3] x, float[2, 3, 3] z", body)
+    assert name in calls(model, {**x_of(2, 3, 3), "z": randn(2, 3, 3, seed=1)})
+
+
+@pytest.mark.parametrize(("sizes", "reshapes"), [([2, -1, 5], 1), ([2, 5, -1], 2)])
+def test_heads_are_joined_in_one_reshape(sizes, reshapes):
+    body = "r = Reshape(x, rows) p = Gemm(r, fc_weight, fc_bias) y = Reshape(p, sizes)"
+    model = build("float[2, N, 2, 2] x", body, rows=[-1, 4], sizes=sizes, **WEIGHTS)
+    assert calls(model, x_of(2, 3, 2, 2)) == {"linear": 1, "reshape": reshapes}
+
+
+@pytest.mark.parametrize(("shape", "joins"), [((3, 1), True), ((3,), False)])
+def test_a_bias_behind_a_view_joins_its_convolution(shape, joins):
+    body = "c = Conv(x, conv_weight) s = Squeeze(c, axis) y = Add(s, conv_bias)"
+    weights = {"conv_weight": randn(3, 2, 1, 1), "conv_bias": randn(*shape)}
+    model = build("float[N, 2, 1, 3] x", body, axis=[2], **weights)
+    assert ("add" not in calls(model, {"x": randn(2, 2, 1, 3)})) == joins

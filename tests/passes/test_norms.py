@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+from tests.passes.support import build, calls, randn, tensors_of, x_of
+
+CENTRE = "m = ReduceMean(x, axes) c = Sub(x, m) "
+POWER = "s = Pow(c, two) v = ReduceMean(s, axes) e = Add(v, eps) r = Sqrt(e) "
+AFFINE = "w = Mul(n, norm_weight) y = Add(w, norm_bias)"
+LAYER_NORM = CENTRE + POWER + "n = Div(c, r) " + AFFINE
+RMS_NORM = (
+    "c = Identity(x) " + POWER + "i = Div(one, r) n = Mul(c, i) y = Mul(norm_weight, n)"
+)
+
+
+def norm(body, axes=(-1,), shape=(4,), x="float[N, 4, 4] x", outputs="y"):
+    weights = {"norm_weight": randn(*shape), "norm_bias": randn(*shape, seed=1)}
+    return build(x, body, outputs, axes=axes, one=1.0, two=2.0, eps=1e-3, **weights)
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape"), [([-1], (4,)), ([2], (1, 1, 4)), ([1, 2], (4, 4))]
+)
+def test_layer_norm(axes, shape):
+    assert calls(norm(LAYER_NORM, axes, shape), x_of(2, 4, 4)) == {"layer_norm": 1}
+
+
+def test_layer_norm_that_subtracts_the_mean_twice():
+    body = CENTRE + POWER + "d = Sub(x, m) n = Div(d, r) " + AFFINE
+    assert calls(norm(body), x_of(2, 4, 4)) == {"layer_norm": 1}
+
+
+def test_layer_norm_as_tensorflow_writes_it():
+    body = (
+        CENTRE
+        + POWER
+        + """i = Reciprocal(r) f = Mul(i, norm_weight) a = Mul(x, f)
+        b = Mul(m, f) o = Sub(norm_bias, b) y = Add(a, o)"""
+    )
+    assert calls(norm(body), x_of(2, 4, 4)) == {"layer_norm": 1}
+
+
+def test_rms_norm():
+    assert calls(norm(RMS_NORM), x_of(2, 4, 4)) == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize("body", [LAYER_NORM, RMS_NORM])
+@pytest.mark.parametrize(
+    "change", [{"axes": [1]}, {"x": "float[N, 4, C] x"}, {"outputs": "y, v"}]
+)
+def test_declines(body, change):
+    assert not {"layer_norm", "rms_norm"} & set(
+        calls(norm(body, **change), x_of(2, 4, 4))
+    )
+
+
+def test_a_scale_along_another_axis_stays_outside():
+    found = calls(norm(LAYER_NORM, shape=(4, 1)), x_of(2, 4, 4))
+    assert found == {"layer_norm": 1, "mul": 1, "add": 1}
+
+
+def group_norm(
+    grouping=(0, 2, -1), scale=1.0, shape=(6, 1, 1), channels=6, axes="H, W"
+):
+    body = """g = Reshape(x, grouping) i = InstanceNormalization(g, ones, zeros)
+        shape = Shape(x) n = Reshape(i, shape) """
+    return build(
+        f"float[N, {channels}, {axes}] x",
+        body + AFFINE,
+        grouping=grouping,
+        ones=np.full(grouping[1], scale, np.float32),
+        zeros=np.zeros(grouping[1], np.float32),
+        norm_weight=randn(*shape),
+        norm_bias=randn(*shape, seed=1),
+    )
+
+
+def test_group_norm():
+    model = group_norm()
+    assert calls(model, x_of(2, 6, 3, 4), x_of(1, 6, 2, 2)) == {"group_norm": 1}
+    layouts = {data.name: data.shape for data in tensors_of(model)}
+    assert layouts == {"norm.weight": (6,), "norm.bias": (6,)}
+
+
+@pytest.mark.parametrize(
+    "change", [{"scale": 2.0}, {"grouping": (0, 4, -1)}, {"grouping": (1, 2, -1)}]
+)
+def test_group_norm_declines(change):
+    assert "group_norm" not in calls(group_norm(**change), x_of(2, 6, 3, 4))
+
+
+def test_group_norm_leaves_a_scale_along_the_width():
+    found = calls(group_norm(shape=(6,)), x_of(2, 6, 3, 6))
+    assert found == {"group_norm": 1, "mul": 1, "add": 1}
+
+
+@pytest.mark.parametrize(
+    ("reduction", "fuses"), [("ReduceL2", True), ("ReduceL1", False)]
+)
+@pytest.mark.parametrize("eps", [1e-12, 1.5])
+def test_normalize(reduction, fuses, eps):
+    body = f"""n = {reduction}(x, axes) c = Clip(n, eps) s = Shape(x) e = Expand(c, s)
+        y = Div(x, e)"""
+    x = randn(3, 4)
+    x[0] = 0
+    found = calls(build("float[N, 4] x", body, axes=[1], eps=eps), {"x": x})
+    assert (found == {"normalize": 1}) == fuses
+
+
+@pytest.mark.parametrize(("scale", "fuses"), [(1.0, True), (2.0, False)])
+def test_group_norm_with_one_channel_in_each_group(scale, fuses):
+    model = group_norm((0, 6, -1), scale, shape=(6, 1), axes="L")
+    assert (calls(model, x_of(2, 6, 5)) == {"group_norm": 1}) == fuses
