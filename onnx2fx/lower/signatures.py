@@ -98,11 +98,12 @@ def _align(words: list[str], shape: Shape) -> list[tuple[object, Dim]] | None:
 
 def _breaks_own_rule(node: Node, shapes: Shapes) -> bool:
     """What a signature can't say."""
-    x, second, third, fourth, *_ = (*shapes, None, None, None, None)
+    padded: list[Shape | None] = [*shapes, *[None] * 4]
+    x, second, third, fourth = padded[:4]
     if x is None:
         return False
     if node.op in _WEIGHT_INPUT:
-        w = (x, second, third, fourth)[_WEIGHT_INPUT[node.op]]
+        w = padded[_WEIGHT_INPUT[node.op]]
         group = node.attributes.get("group", 1)
         return bool(w and w[1:] and x[1:] and differ(x[1], dims.mul(w[1], group)))
     if node.op == "ScatterND" and second and third is not None:
