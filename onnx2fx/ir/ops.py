@@ -61,6 +61,7 @@ class Trait(Flag):
     SIZED_ONCE = auto()  # those of its second argument are
 
     SELECTS = RESHAPE | PERMUTE | INDEX | EXPAND | REPEAT | REORDER  # no other tensor's
+    KERNEL = CONVOLUTION | LINEAR | LOOKUP  # its second operand is a weight
 
 
 @dataclass(eq=False)
