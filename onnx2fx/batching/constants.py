@@ -125,6 +125,7 @@ class Shrinker:
         shape[axis] //= self.count
 
         def rows(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            assert isinstance(place.outer, int)  # it divides a stored size
             parts = torch.unflatten(tensor, axis, (place.outer, self.count, -1))
             return parts.unbind(axis + 1)
 

@@ -72,7 +72,7 @@ def keeps_first(count: int, *others: int | str) -> AxisRule:
     """Mixes all but the first axes. So it does for the `others`, by place or name."""
 
     def rule(*args: Any, **kwargs: Any) -> Axes:
-        given = {**dict(enumerate(args)), **kwargs}
+        given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
         routes = [aligned(args[0], 0, range(count, args[0].rank))]
         for x in operands_in([given.get(key) for key in others]):
             routes.append(
