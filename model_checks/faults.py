@@ -25,6 +25,7 @@ from onnx2fx.reader import read
 from onnx2fx.verification.oracle import Feeds, Oracle
 from onnx2fx.verification.reference import Reference
 from onnx2fx.verification.runner import ModuleError, Runner, from_file
+from onnx2fx.verification.session import OracleError
 from onnx2fx.verification.verdict import verdict
 
 GOAL = 0.95
@@ -60,9 +61,11 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             folder = ensure_built(CHECKS[name])
             feeds = [dict(np.load(f)) for f in sorted(folder.glob("inputs_*.npz"))]
             tally = plant(folder / "model.onnx", feeds, arguments.count, arguments.seed)
-        except (UnavailableError, onnx2fx.Error) as error:
+        except (UnavailableError, OracleError) as error:
             print(f"{name:26}skipped: {error}", flush=True)
             continue
+        except onnx2fx.Error as error:
+            tally = Tally(false_alarm=str(error))
         tallies.append(tally)
         print(f"{name:26}{summary([tally])}", flush=True)
         for line in filter(None, [tally.false_alarm, *tally.missed]):

@@ -8,9 +8,9 @@ import torch
 
 from onnx2fx.compare import describe, gaps
 from onnx2fx.output.importing import instantiate, train_layers
-from onnx2fx.reader.model import Graph
 from onnx2fx.verification.judge import Finding
 from onnx2fx.verification.noise import nudged_outputs
+from onnx2fx.verification.precision import quantisation_step
 from onnx2fx.verification.reference import Reference
 from onnx2fx.verification.runner import Runner
 from onnx2fx.verification.search import Sample
@@ -19,7 +19,6 @@ from onnx2fx.verification.trace import random_values
 _STEP = 2 / 255  # moving the inputs by this share rounds every activation anew
 _NOISE_MARGIN = 3
 _FAR = 0.5  # of an output's own size; a module that returns zeros is off by 1
-_RESHAPING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
 def judge_dequantised(reference: Reference, runner: Runner) -> Finding:
@@ -64,7 +63,7 @@ def _distances(
         wanted = sample.expected[index]
         if not _is_amount(wanted) or describe(got[index]) != describe(wanted):
             continue
-        step = _step(reference.graph, port.name) if wanted.is_floating_point() else 1
+        step = quantisation_step(reference.graph, port.name)
         error = _norm((gaps(got[index], wanted)[0] - step).clamp(min=0))
         size = _norm(gaps(torch.zeros_like(wanted), wanted)[0])
         if error <= _FAR * size:
@@ -85,18 +84,6 @@ def _is_amount(value: Any) -> bool:
 
 def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.double()))
-
-
-def _step(graph: Graph, name: str) -> float:
-    """The step that an output is rounded to, if it is itself quantised."""
-    for node in reversed(graph.nodes):
-        if name not in node.outputs:
-            continue
-        if node.op == "DequantizeLinear" and node.inputs[1] in graph.constants:
-            return float(graph.constants[node.inputs[1]].read().max())
-        if node.op in _RESHAPING:
-            name = node.inputs[0]
-    return 0.0
 
 
 def _changed_output(reference: Reference, runner: Runner) -> str | None:

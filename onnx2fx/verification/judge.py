@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnx2fx.compare import NOT_FINITE, Difference
+from onnx2fx.compare import NOT_FINITE, Difference, Tolerance, scale_of
 from onnx2fx.verification.divergence import downstream, first_missed
 from onnx2fx.verification.noise import draws_numbers
+from onnx2fx.verification.precision import RTOL, quantisation_step
 from onnx2fx.verification.reference import Reference
 from onnx2fx.verification.report import Status
 from onnx2fx.verification.runner import ModuleError
@@ -42,6 +43,12 @@ def explain(
     if any(each.problem == NOT_FINITE for each in found):
         # However it arises, such a module is of no use.
         note = "each step is within the tolerance, but they lead to NaN or infinity"
+    elif _is_one_step_off(reference, trial, found):
+        note = (
+            "the outputs are quantised, and one step off at most\n"
+            "each step was run on onnxruntime's own values, and agrees"
+        )
+        return Finding("passed", note)
     elif effect := trial.effect_of_rounding(got, found):
         note = (
             f"the model amplifies rounding: changing the last bits of its values "
@@ -51,6 +58,20 @@ def explain(
     else:
         note = "each step is within the tolerance, but their errors add up to more"
     return Finding("failed", note, lambda: inquiry.blame(*inquiry.follow(steer=False)))
+
+
+def _is_one_step_off(
+    reference: Reference, trial: Trial, found: list[Difference]
+) -> bool:
+    """onnxruntime's integer kernels use tables and fixed-point sums of their own."""
+    graph, expected = reference.graph, trial.sample.expected
+    for port, wanted, each in zip(graph.outputs, expected, found, strict=True):
+        step = Tolerance(RTOL, quantisation_step(graph, port.name))
+        if not each.ok and not (
+            step.atol and each.error <= step.limit(scale_of(wanted))
+        ):
+            return False
+    return True
 
 
 class _Inquiry:

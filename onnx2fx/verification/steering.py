@@ -23,7 +23,7 @@ from onnx2fx.compare import (
 )
 from onnx2fx.reader.model import Graph
 from onnx2fx.verification.hooks import Hook
-from onnx2fx.verification.precision import RTOL, coarse_values
+from onnx2fx.verification.precision import RTOL, coarse_values, quantises
 
 _SAMPLES = 64
 _ROUNDING_SHARE = 0.01  # of quantised numbers may fall on the other side of a step
@@ -50,12 +50,7 @@ class Matcher(Hook):
     ) -> None:
         super().__init__()
         self.values, self.steer = values, steer
-        self.quantised = {
-            node.outputs[0]
-            for node in graph.nodes
-            if node.op.endswith("QuantizeLinear")
-            or node.op.startswith(("QLinear", "QGemm"))
-        }
+        self.quantised = {node.outputs[0] for node in graph.nodes if quantises(node)}
         self.tolerances = _step_tolerances(graph, values, rtol, atol)
         self.seen = {name for name, value in values.items() if not value.numel()}
         alike: defaultdict[Any, list[str]] = defaultdict(list)

@@ -55,6 +55,20 @@ def test_sizes_leave_a_pool_something(stride):
     assert (report.ok, report.inputs) == (True, {"x": "float32 [1, 1, 224, 224]"})
 
 
+def test_a_quantised_output_may_be_one_step_off(tmp_path):
+    """As with QLinearSoftmax, whose table no change in the last bits imitates."""
+    model = parse("""g (float[20, 50] x) => (y) <float scale = {0.5}, int8 zero = {0}> {
+        q = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(q, scale, zero)
+    }""")
+    inputs = {"x": np.zeros((20, 50))}
+    body = "x = x.clone(); x[0, {}] += {}; return right(x)"
+    for index, (items, change, ok) in enumerate(
+        [("0", 0.5, True), ("0", 1, False), (":", 0.5, False)]
+    ):
+        edit = body.format(items, change)
+        assert verified(model, tmp_path / str(index), edit, inputs=inputs).ok is ok
+
+
 def test_a_dequantised_module_may_differ_where_the_model_saturates():
     model = parse(
         """g (float[4, 8] x) => (y) <float scale = {0.0011}, int8 zero = {0}> {
