@@ -66,6 +66,8 @@ def quantised(path, base, form):
         Reader(),
         quant_format=quantization.QuantFormat[form],
         per_channel=True,
+        # With all 8 bits, onnxruntime's integer sums saturate on a CPU without VNNI.
+        reduce_range=form == "QOperator",
         activation_type=quantization.QuantType.QUInt8,
     )
     return feeds
