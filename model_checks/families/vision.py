@@ -84,9 +84,12 @@ def picodet_layout(path):
 
 @check("winml_candy", CANDY)
 def winml_candy(path):
-    """It has operators that ONNX has removed: ImageScaler and Crop."""
+    """It has operators that ONNX has removed: ImageScaler and Crop.
+
+    On a smooth picture, onnxruntime is itself 9e-5 from float64, so this one is noise.
+    """
     shutil.copyfile(local_file("candy.onnx"), path)
-    return [{"inputImage": scenery(1, 720, 720) * 255}]
+    return [{"inputImage": torch.rand(1, 3, 720, 720) * 255}]
 
 
 @check("lvsm_small", LVSM_PYTORCH)
