@@ -14,6 +14,7 @@ from onnx2fx.ir.types import declared_info
 from onnx2fx.lower.support import Unsupported, unsupported_ops
 from onnx2fx.reader.attributes import text
 from onnx2fx.reader.defaults import optional_inputs
+from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.external import DataFiles
 from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.limits import MAX_RANK
@@ -21,7 +22,6 @@ from onnx2fx.reader.metadata import read_metadata
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.parse import parse_model
 from onnx2fx.reader.protos import all_nodes, all_tensors
-from onnx2fx.reader.stored import Extent
 
 _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 

@@ -132,4 +132,7 @@ class Shrinker:
         first, *others = rows(data.read())
         if not all(_ROUNDING.compare(other, first).ok for other in others):
             raise _ItemsDiffer
-        return data.derive(lambda t: rows(t)[0].reshape(shape), tuple(shape))
+        what = "one of several nearly equal rows"
+        return data.computed(
+            what, lambda t: rows(t)[0].reshape(shape), shape, data.dtype
+        )

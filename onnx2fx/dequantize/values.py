@@ -59,14 +59,14 @@ def real(draft: Draft, beside: Node, codes: str, coding: Coding) -> str:
 def derived(
     draft: Draft,
     names: Sequence[str],
-    recipe: Callable[..., torch.Tensor],
+    function: Callable[..., torch.Tensor],
     shape: Sequence[int],
     dtype: torch.dtype,
     variant: Hashable,
 ) -> str | None:
     """A float weight in place of `names[0]`, if all of `names` are stored or omitted.
 
-    `recipe` gets their tensors when the weight is written. Equal requests share one.
+    `function` gets their tensors when the weight is written. Equal requests share one.
     """
     sources = [draft.constant(name) for name in names]
     codes, *others = sources
@@ -74,16 +74,19 @@ def derived(
         return None
     owner, key = draft.owner(names[0]), (*sources, variant)
 
-    def read(first: torch.Tensor) -> torch.Tensor:
+    def read(*tensors: torch.Tensor) -> torch.Tensor:
+        given = iter(tensors)
         try:
-            values = recipe(first, *(each and each.read() for each in others))
+            values = function(*(each and next(given) for each in sources))
             return values.reshape(tuple(shape)).to(dtype)
         except (RuntimeError, IndexError) as error:
             reason = f"the scales of tensor {names[0]!r} don't fit it"
             raise InvalidModelError(reason) from error
 
     if key not in owner.floats:
-        weight = codes.derive(read, tuple(shape), dtype)
+        weight = codes.computed(
+            "dequantised", read, shape, dtype, *filter(None, others)
+        )
         weight.name = plain_name(codes.name)
         owner.floats[key] = owner.store(weight)
     return owner.floats[key]
@@ -105,7 +108,7 @@ def _weight(draft: Draft, codes: str, coding: Coding) -> str | None:
         return None
     axis, block = coding.axis, coding.block_size
 
-    def recipe(
+    def function(
         x: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None
     ) -> torch.Tensor:
         if rounding:
@@ -117,7 +120,7 @@ def _weight(draft: Draft, codes: str, coding: Coding) -> str | None:
 
     dtype = torch_dtype(coding.output_dtype) if coding.output_dtype else scales.dtype
     names, variant = [name, coding.scale, coding.zero], (axis, block, dtype, rounding)
-    return derived(draft, names, recipe, data.shape, dtype, variant)
+    return derived(draft, names, function, data.shape, dtype, variant)
 
 
 def _unquantised(draft: Draft, codes: str, coding: Coding) -> str | None:

@@ -1,7 +1,6 @@
 """Recognises a weight that the model only slices and joins out of stored tensors."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import itertools
 from typing import Any
 
 import torch
@@ -9,28 +8,18 @@ from torch import fx
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.builder import active
-from onnx2fx.ir.nodes import info, stored
+from onnx2fx.ir.nodes import info, op_name, stored
 from onnx2fx.ir.ops import Trait, has
-from onnx2fx.reader.stored import Stored
+from onnx2fx.reader.recipes import MAX_DEPTH
+from onnx2fx.reader.stored import Stored, concatenated
 
 _LAYOUT = Trait.RESHAPE | Trait.PERMUTE | Trait.INDEX | Trait.SPLIT | Trait.JOIN
-_MAX_CALLS = 64
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to compute a tensor later, when the graph may have changed."""
-
-    key: Hashable  # equal for the same calls on the same stored tensors
-    sources: tuple[Stored, ...]
-    read: Callable[[], Any]
-
-
-def recipe_of(node: fx.Node) -> Recipe | None:
+def as_stored(node: fx.Node) -> Stored | None:
     """None unless `node` holds nothing but rearranged elements of stored tensors."""
-    if dims.static(info(node).shape) is None:
-        return None
-    return _trace(node, [_MAX_CALLS])
+    found = _trace(node, [MAX_DEPTH])
+    return found if isinstance(found, Stored) else None
 
 
 def outermost(node: fx.Node) -> fx.Node:
@@ -42,26 +31,62 @@ def outermost(node: fx.Node) -> fx.Node:
     return node
 
 
-def _trace(node: fx.Node, budget: list[int]) -> Recipe | None:
+def _trace(node: fx.Node, budget: list[int]) -> Stored | list[Stored] | None:
     node = outermost(node)
     if data := stored(node):
-        return Recipe(data, (data,), data.read)
+        return data
     budget[0] -= 1
     if not has(node, _LAYOUT) or budget[0] < 0:
         return None
-    parts: dict[fx.Node, Recipe] = {}
-    for operand in node.all_input_nodes:
-        if (part := _trace(operand, budget)) is None:
-            return None
-        parts[operand] = part
-    target, operands = node.target, (node.args, node.kwargs)
+    known = info(node).parts or [info(node)]
+    shapes = [dims.static(each.shape) for each in known]
+    operands: dict[fx.Node, Any] = {n: _trace(n, budget) for n in node.all_input_nodes}
+    if None in shapes or None in operands.values():
+        return None
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+    return _rearranged(node, shapes, *args, **kwargs)
 
-    def read() -> Any:
-        args, kwargs = fx.map_arg(operands, lambda operand: parts[operand].read())
-        function = target if callable(target) else getattr(torch.Tensor, target)
-        return function(*args, **kwargs)
 
-    keys: list[Hashable] = []
-    layout = repr(fx.map_arg(operands, lambda operand: keys.append(parts[operand].key)))
-    sources = tuple(source for part in parts.values() for source in part.sources)
-    return Recipe((target, layout, *keys), sources, read)
+def _rearranged(
+    node: fx.Node, shapes: list[Any], x: Any, *args: Any, **kwargs: Any
+) -> Any:
+    name = op_name(node)
+    if has(node, Trait.RESHAPE):
+        return x.reshaped(shapes[0])
+    if has(node, Trait.PERMUTE):
+        # Each size of this empty tensor is the number of its axis.
+        axes = torch.empty(tuple(range(len(x.shape))), device="cpu")
+        return x.permuted(getattr(axes, name)(*args, **kwargs).shape)
+    if has(node, Trait.INDEX):
+        return (
+            _indexed(x, *args).reshaped(*shapes)
+            if isinstance(x, Stored)
+            else x[args[0]]
+        )
+    given = args[1:] if name in ("split", "chunk") else args
+    axis = given[0] if given else kwargs.get("dim", 0)
+    if name == "stack":
+        shape = list(shapes[0])
+        shape[axis] = 1
+        x = [part.reshaped(shape) for part in x]
+    if has(node, Trait.JOIN):
+        return concatenated(x, axis)
+    sizes = [1 if name == "unbind" else shape[axis] for shape in shapes]
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    parts = (x.sliced(axis, slice(*each)) for each in bounds)
+    return list(map(Stored.reshaped, parts, shapes))
+
+
+def _indexed(x: Stored, key: Any) -> Stored:
+    """The items of `x[key]`, in their order but maybe not in their shape."""
+    key = key if isinstance(key, tuple) else (key,)
+    if not all(k is None or k is ... or isinstance(k, int | slice) for k in key):
+        key = tuple(k.read() if isinstance(k, Stored) else k for k in key)
+        positions = torch.arange(x.numel, device="cpu").reshape(x.shape)[key]
+        return x.flattened.sliced(0, positions.flatten().tolist())
+    axis, key = 0, [k for k in key if k is not None]
+    for k in key:
+        if k is not ...:
+            x = x.sliced(axis, k if isinstance(k, slice) else slice(k, k + 1 or None))
+        axis += len(x.shape) - len(key) + 1 if k is ... else 1
+    return x

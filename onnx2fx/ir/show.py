@@ -1,6 +1,7 @@
 """The intermediate form as text, for a maintainer's eyes."""
 
 from collections.abc import Iterator
+from textwrap import shorten
 from typing import Any
 
 from torch import fx
@@ -10,6 +11,9 @@ from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import all_nodes, info, layer, stored, target_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.program import Program
+from onnx2fx.reader.stored import Stored
+
+_RECIPE_WIDTH = 120
 
 
 def show(program: Program) -> str:
@@ -63,10 +67,17 @@ def _callee(node: fx.Node) -> str:
         return target_name(node.target) if node.op.startswith("call") else node.op
     path = ".".join(("self", *notes(node).path)) if notes(node).path else ""
     if data := stored(node):
-        return f"{path or ('parameter' if data.learned else 'buffer')}<{data.name!r}>"
+        role = "parameter" if data.learned else "buffer"
+        return f"{path or role}<{_recipe(data)}>"
     if called := layer(node):
         return f"{path}<{called.cls.__name__}>"
     return path or "self"
+
+
+def _recipe(data: Stored) -> str:
+    text = shorten(str(data.recipe), _RECIPE_WIDTH, placeholder=" ...")
+    name = repr(data.name)
+    return text if text.startswith(name) or not data.name else f"{name} = {text}"
 
 
 def _value(value: Any, names: dict[fx.Node, str]) -> str:

@@ -15,6 +15,7 @@ from onnx2fx.lower.standard import Inputs, schema
 from onnx2fx.ops.registry import NEWEST_OPSET
 from onnx2fx.ops.unary import FUNCTIONS
 from onnx2fx.reader.model import Node
+from onnx2fx.reader.recipes import Cast
 from onnx2fx.reader.stored import Stored
 
 # Old exports left out the casts that PyTorch makes by itself in these.
@@ -90,7 +91,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     if have == dtype:
         return value
     if isinstance(value, Stored) and not value.learned:
-        return value.derive(lambda data: data.to(dtype), value.shape, dtype)
+        return value.with_recipe(Cast(dtype, value.shape, value.recipe))
     if isinstance(value, Host) and have and _kind(have) == _kind(dtype):
         return replace(value, dtype=dtype)
     return as_tensor(value).to(dtype)

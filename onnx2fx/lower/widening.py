@@ -102,7 +102,7 @@ def _widen(value: Value, node: Node) -> Value:
     if _compares(x.dtype, node):
         return call(unsigned.uint64_to_ordered, x).typed(wide, x.shape)
     if isinstance(value, Stored) and value.numel <= 1:  # so that it stays a literal
-        return value.derive(lambda data: data.to(wide), value.shape, wide)
+        return value.cast(wide)
     return x.to(wide)
 
 

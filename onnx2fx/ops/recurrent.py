@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,12 +16,12 @@ from onnx2fx.ir.info import Info
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import op_name, stored
 from onnx2fx.ir.ops import Trait, has
-from onnx2fx.ir.recipes import Recipe, outermost, recipe_of
+from onnx2fx.ir.recipes import as_stored, outermost
 from onnx2fx.ir.scalars import value_of
 from onnx2fx.ir.values import Tensor, call, call_layer
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
-from onnx2fx.reader.stored import Stored
+from onnx2fx.reader.stored import Stored, concatenated
 from onnx2fx.runtime import recurrent
 
 
@@ -210,10 +209,10 @@ def _layer(
     batch_first: bool,
 ) -> Layer | None:
     """The torch layer with these weights, if they are stored and it has the rest."""
-    recipes = [recipe_of(weight.node) for weight in weights if weight is not None]
-    known = [recipe for recipe in recipes if recipe]
+    given = [as_stored(weight.node) for weight in weights if weight is not None]
+    known = [data for data in given if data]
     assert weights[0] is not None and weights[1] is not None
-    if len(known) < len(recipes):
+    if len(known) < len(given):
         return None
     count, rows, features = dims.static(weights[0].shape) or ()
     size = rows // len(cell.order)
@@ -231,28 +230,25 @@ def _layer(
     tensors = {}
     for direction, suffix in enumerate(["_l0", "_l0_reverse"][:count]):
         for name, which, start, shape in parts + biases * arguments["bias"]:
-            recipe = known[which]
-            tensors[name + suffix] = Stored(
-                recipe.sources[0].name,
-                weights[0].dtype,
-                shape,
-                partial(_reordered, recipe, direction, start, size, cell.order),
-                initializer=True,
-                learned=True,
-            )
+            data = _reordered(known[which], direction, start, shape, cell.order)
+            tensors[name + suffix] = data
     builder = active()
     while builder.parent:
         builder = builder.parent
-    key = (cell.helper, *arguments.items(), *(recipe.key for recipe in known))
+    key = (cell.helper, *arguments.items(), *known)
     layers = _LAYERS.setdefault(builder, {})
     return layers.setdefault(key, Layer(cell.cls, arguments, tensors))
 
 
 def _reordered(
-    recipe: Recipe, direction: int, start: int, size: int, order: Sequence[int]
-) -> torch.Tensor:
-    gates = recipe.read()[direction, start:].split(size)
-    return torch.cat([gates[index] for index in order])
+    data: Stored, direction: int, start: int, shape: Sequence[int], order: Sequence[int]
+) -> Stored:
+    """One direction's rows from `start` on, with the gates in torch's order."""
+    size = shape[0] // len(order)
+    rows = data.sliced(0, slice(direction, direction + 1)).reshaped(data.shape[1:])
+    starts = [start + index * size for index in order]
+    gates = concatenated([rows.sliced(0, slice(at, at + size)) for at in starts])
+    return Stored(data.name, gates.recipe, initializer=True, learned=True)
 
 
 def _call(

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from onnx2fx.errors import InternalError
-from onnx2fx.reader.stored import Extent, Stored
+from onnx2fx.reader.extent import Extent
+from onnx2fx.reader.recipes import Permute, Source
+from onnx2fx.reader.stored import Stored
 
 LIFETIME = 16  # a piece is overwritten by the one that comes this many later
 _CHUNK = 2**21
@@ -25,8 +27,10 @@ class Chunker:
             return iter(())
         if stored.extent:
             return stored.extent.chunks(each.numpy().data for each in self.buffers)
-        if stored.transposes and stored.shape[1] * stored.dtype.itemsize <= _CHUNK:
-            return self._transposed(stored, stored.transposes)
+        match stored.recipe:
+            case Permute(of=Source(extent=Extent() as extent), shape=(_, height)):
+                if height * stored.dtype.itemsize <= _CHUNK:
+                    return self._transposed(stored, extent)
         return _whole(stored)
 
     def _transposed(self, stored: Stored, extent: Extent) -> Iterator[memoryview]:

@@ -14,8 +14,8 @@ import onnx2fx
 from onnx2fx.options import Options
 from onnx2fx.output.stamp import new_hash
 from onnx2fx.reader import Source
+from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.model import Model
-from onnx2fx.reader.stored import Extent
 
 _CHUNK = 2**20
 

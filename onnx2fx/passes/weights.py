@@ -1,24 +1,22 @@
 """Stores each learned tensor in the layout of the layer that uses it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from onnx2fx.ir import dims
-from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import all_nodes, info, layer, op_name, read_stored, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor
 from onnx2fx.passes.edit import substitute
 from onnx2fx.passes.simplify.views import axis_order, is_reshape
+from onnx2fx.reader.recipes import MAX_DEPTH
 from onnx2fx.reader.stored import Stored
 
-View = tuple[str, Any]  # a method of `torch.Tensor`, and its argument
+View = tuple[Callable[[Stored, Any], Stored], Any]  # a method, and its argument
 
 
 def behind_views(x: Tensor) -> Stored | None:
@@ -57,12 +55,13 @@ def adopt_layouts(graph: fx.Graph) -> None:
         elif owner := layer(node):
             for data in owner.tensors.values():
                 uses[data].append([])
-    derived: dict[Hashable, Stored] = {}
     for data, chains in uses.items():
-        recipes = {tuple(filter(None, map(_view, chain))) for chain in chains}
-        if len(recipes) == 1 and (views := recipes.pop()):
+        layouts = {tuple(filter(None, map(_view, chain))) for chain in chains}
+        if len(layouts) == 1 and 0 < len(views := layouts.pop()) <= MAX_DEPTH:
+            for method, argument in views:
+                data = method(data, argument)
             for end in dict.fromkeys(chain[-1] for chain in chains):
-                _replace(end, _derive(data, views, info(end), derived))
+                _replace(end, data)
 
 
 def _chains(start: fx.Node) -> list[list[fx.Node]]:
@@ -91,30 +90,10 @@ def _view(node: fx.Node) -> View | None:
         plain = all(
             d and d.is_floating_point and d.itemsize > 1 for d in (before, dtype)
         )
-        return ("to", dtype) if plain else None
+        return (Stored.cast, dtype) if plain else None
     if order := axis_order(node):
-        return "permute", order
-    return ("reshape", shape) if is_reshape(node) else None
-
-
-def _derive(
-    data: Stored, views: tuple[View, ...], known: Info, derived: dict[Hashable, Stored]
-) -> Stored:
-    if views == (("permute", (1, 0)),):
-        return data.transposed
-    if (data, views) not in derived:
-        shape = dims.static(known.shape)
-        assert shape is not None
-        result = data.derive(partial(_run, views), shape, known.dtype)
-        result.copy_of = data.copy_of and _derive(data.copy_of, views, known, derived)
-        derived[data, views] = result
-    return derived[data, views]
-
-
-def _run(views: Sequence[View], tensor: torch.Tensor) -> torch.Tensor:
-    for method, argument in views:
-        tensor = getattr(tensor, method)(argument)
-    return tensor
+        return Stored.permuted, order
+    return (Stored.reshaped, shape) if is_reshape(node) else None
 
 
 def _replace(node: fx.Node, data: Stored) -> None:

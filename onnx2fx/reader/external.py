@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 import onnx
 
 from onnx2fx.errors import InvalidModelError
+from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.formats import LFS_POINTER
-from onnx2fx.reader.stored import Extent
 
 _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 

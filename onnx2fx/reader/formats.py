@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.reader import limits
-from onnx2fx.reader.stored import Extent
+from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.wire import load_without_weights
 
 LFS_POINTER = b"version https://git-lfs"

@@ -10,7 +10,8 @@ from typing import Any
 
 import onnx
 
-from onnx2fx.reader.stored import Extent, Stored
+from onnx2fx.reader.extent import Extent
+from onnx2fx.reader.stored import Stored
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from onnx2fx.reader.functions import Functions, check_call_depth, domain_name
 from onnx2fx.reader.model import FunctionCall, Graph, Model, Node
 from onnx2fx.reader.order import sort_nodes
 from onnx2fx.reader.ports import read_port
+from onnx2fx.reader.recipes import Source
 from onnx2fx.reader.stored import Stored
 
 _AGAIN = "download or export the model again"
@@ -264,15 +265,18 @@ def _constant(node: Node) -> Stored:
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise InvalidModelError(f"{node} must have one value and one output; {_AGAIN}")
     [(kind, value)] = node.attributes.items()
+    name = node.outputs[0]
     if isinstance(value, Stored):
-        return replace(value, name=node.outputs[0])
+        assert isinstance(value.recipe, Source)
+        return replace(value, name=name, recipe=replace(value.recipe, name=name))
     if kind in ("value", "value_string", "value_strings"):
         raise UnsupportedError(f"{node}: string tensors have no equal in PyTorch")
     numeric = type_of(node.attribute_protos[kind]) in (A.INT, A.INTS, A.FLOAT, A.FLOATS)
     if not numeric or kind.removesuffix("s") not in ("value_int", "value_float"):
         raise InvalidModelError(f"{node} has the invalid attribute {kind!r}; {_AGAIN}")
     dtype = torch.int64 if "int" in kind else torch.float32
-    return Stored.of(torch.tensor(value, dtype=dtype, device="cpu"), node.outputs[0])
+    tensor = torch.tensor(value, dtype=dtype, device="cpu")
+    return Stored(name, Source(dtype, tuple(tensor.shape), name, lambda: tensor))
 
 
 def _undefined(graph: Graph, name: str) -> InvalidModelError:

@@ -3,72 +3,54 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
-from onnx2fx.errors import InvalidModelError
-
-
-@dataclass(frozen=True)
-class Extent:
-    """A run of bytes in a file."""
-
-    path: Path
-    offset: int
-    length: int
-
-    def read(self) -> torch.Tensor:
-        data = torch.empty(self.length, dtype=torch.uint8, device="cpu")
-        self.read_into(data)
-        return data
-
-    def read_into(self, data: torch.Tensor) -> None:
-        for _ in self.chunks(iter([data.numpy().data])):
-            pass
-
-    def chunks(self, buffers: Iterator[memoryview]) -> Iterator[memoryview]:
-        """The bytes in order, each piece in the next of `buffers`."""
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                left = self.length
-                while left:
-                    piece = next(buffers)[:left]
-                    left -= len(piece)
-                    if file.readinto(piece) != len(piece):
-                        raise OSError(0, "it has become shorter")
-                    yield piece
-        except OSError as error:
-            raise InvalidModelError(
-                f"can't read {self.path} any more ({error.strerror}); "
-                "retry when nothing is changing it"
-            ) from error
+from onnx2fx.reader.extent import Extent
+from onnx2fx.reader.recipes import (
+    Cast,
+    Concat,
+    Opaque,
+    Permute,
+    Recipe,
+    Reshape,
+    Slice,
+    Source,
+)
 
 
 @dataclass(eq=False)
 class Stored:
-    """An initializer, a Constant node's value, or something computed from those."""
+    """An initializer, a Constant node's value, or something computed from those.
+
+    The same rearrangement of it is always the same object, so that ties survive.
+    """
 
     name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    read: Callable[[], torch.Tensor]
+    recipe: Recipe
     narrow: int | None = None  # the ONNX type, where `dtype` is a widened one
-    extent: Extent | None = None  # set where these bytes are exactly the tensor
     initializer: bool = False
     learned: bool = False
     is_buffer: bool = False  # fixed, yet in the state dict however small it is
     loose: bool = False  # a float that no operator's schema calls a weight
     copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
-    transposes: Extent | None = None  # set where this is those bytes, transposed
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "") -> Stored:
-        return cls(name, tensor.dtype, tuple(tensor.shape), lambda: tensor)
+        """A tensor that the conversion has worked out."""
+        shape = tuple(tensor.shape)
+        return cls(name, Opaque(tensor.dtype, shape, "computed", lambda: tensor))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.recipe.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.recipe.shape
 
     @property
     def numel(self) -> int:
@@ -84,22 +66,14 @@ class Stored:
         """The tensor at the head of a chain of Identity nodes."""
         return self.copy_of or self
 
-    @cached_property
-    def transposed(self) -> Stored:
-        """This matrix transposed: always the same object, so that ties survive."""
-        result = self.derive(lambda matrix: matrix.T, self.shape[::-1])
-        result.copy_of = self.copy_of and self.copy_of.transposed
-        result.transposes = self.extent if len(self.shape) == 2 else None
-        return result
+    @property
+    def extent(self) -> Extent | None:
+        """The bytes of a file that are exactly this tensor."""
+        recipe = self.recipe.of if isinstance(self.recipe, Reshape) else self.recipe
+        return recipe.extent if isinstance(recipe, Source) else None
 
-    @cached_property
-    def flattened(self) -> Stored:
-        """This tensor as a vector: always the same object, so that ties survive."""
-        if len(self.shape) == 1:
-            return self
-        result = self.derive(torch.flatten, (self.numel,))
-        result.copy_of = self.copy_of and self.copy_of.flattened
-        return result
+    def read(self) -> torch.Tensor:
+        return self.recipe.read()
 
     def copy(self) -> torch.Tensor:
         """The tensor in memory of its own, which training may change."""
@@ -108,21 +82,93 @@ class Stored:
             return tensor
         return tensor.clone(memory_format=torch.contiguous_format)
 
-    def derive(
+    @property
+    def transposed(self) -> Stored:
+        return self.permuted(range(len(self.shape))[::-1])
+
+    @property
+    def flattened(self) -> Stored:
+        return self.reshaped([self.numel])
+
+    def permuted(self, order: Sequence[int]) -> Stored:
+        order = tuple(axis % len(self.shape) for axis in order)
+        if list(order) == sorted(order):
+            return self
+        shape = tuple(self.shape[axis] for axis in order)
+        return self._changed(Permute(self.dtype, shape, self.recipe, order))
+
+    def reshaped(self, shape: Sequence[int]) -> Stored:
+        """Every size must be given: there is no -1."""
+        assert math.prod(shape) == self.numel and min(shape, default=0) >= 0
+        if tuple(shape) == self.shape:
+            return self
+        of = self.recipe.of if isinstance(self.recipe, Reshape) else self.recipe
+        return self._changed(Reshape(self.dtype, tuple(shape), of))
+
+    def cast(self, dtype: torch.dtype) -> Stored:
+        if dtype == self.dtype:
+            return self
+        return self._changed(Cast(dtype, self.shape, self.recipe))
+
+    def sliced(self, axis: int, positions: slice | Sequence[int]) -> Stored:
+        """A slice may run backwards, and a list may repeat a position."""
+        axis %= len(self.shape)
+        every = range(self.shape[axis])
+        taken: Sequence[int]
+        if isinstance(positions, slice):
+            taken = every[positions]
+        else:
+            taken = tuple(every[position] for position in positions)
+        if taken == every:
+            return self
+        shape = (*self.shape[:axis], len(taken), *self.shape[axis + 1 :])
+        return self._changed(Slice(self.dtype, shape, self.recipe, axis, taken))
+
+    def computed(
         self,
-        recipe: Callable[[torch.Tensor], torch.Tensor],
-        shape: tuple[int, ...],
-        dtype: torch.dtype | None = None,
+        what: str,
+        function: Callable[..., torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *others: Stored,
     ) -> Stored:
-        """The same weight in another layout. `recipe` runs when it is written."""
-        return Stored(
-            self.name,
-            dtype or self.dtype,
-            shape,
-            lambda: recipe(self.read()),
-            narrow=None if dtype else self.narrow,
-            initializer=self.initializer,
-            learned=self.learned,
-            is_buffer=self.is_buffer,
-            loose=self.loose,
-        )
+        """Arithmetic on this and `others`, which runs when the weight is written.
+
+        It can't be inverted, and `what` tells a user why: "it is dequantised".
+        """
+        operands = tuple(each.recipe for each in (self, *others))
+        result = self.with_recipe(Opaque(dtype, tuple(shape), what, function, operands))
+        result.narrow = None
+        return result
+
+    def with_recipe(self, recipe: Recipe) -> Stored:
+        """A new tensor with this one's name and role, which is tied to no other."""
+        narrow = self.narrow if recipe.dtype == self.dtype else None
+        return replace(self, recipe=recipe, narrow=narrow, copy_of=None)
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Stored]:
+        return {}
+
+    def _changed(self, recipe: Recipe) -> Stored:
+        if recipe not in self._derived:
+            result = self._derived[recipe] = self.with_recipe(recipe)
+            result.copy_of = self.copy_of and self.copy_of._changed(recipe)
+        return self._derived[recipe]
+
+
+def concatenated(parts: Sequence[Stored], axis: int = 0) -> Stored:
+    """Tensors of one dtype, joined. It has the first one's name."""
+    first = parts[0]
+    axis %= len(first.shape)
+    if len(parts) == 1:
+        return first
+    if (key := (axis, *parts)) not in first._derived:
+        size = sum(part.shape[axis] for part in parts)
+        shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
+        recipe = Concat(first.dtype, shape, tuple(part.recipe for part in parts), axis)
+        result = first._derived[key] = first.with_recipe(recipe)
+        result.learned = any(part.learned for part in parts)
+        if all(part.copy_of for part in parts):
+            result.copy_of = concatenated([part.root for part in parts], axis)
+    return first._derived[key]

@@ -10,8 +10,10 @@ import torch
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.reader import limits
 from onnx2fx.reader.dtypes import NARROW, bit_width, narrow_type, torch_dtype
+from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.external import DataFiles
-from onnx2fx.reader.stored import Extent, Stored
+from onnx2fx.reader.recipes import Source
+from onnx2fx.reader.stored import Stored
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -38,12 +40,14 @@ def dense(proto: onnx.TensorProto, name: str, files: DataFiles) -> Stored:
     length = -(-math.prod(shape) * bit_width(proto.data_type) // 8)
     if not files.holds(proto):
         _check_inline(proto, name, length)
-        return Stored(name, dtype, shape, partial(_decode, proto, name), narrow)
+        read = partial(_decode, proto, name)
+        return Stored(name, Source(dtype, shape, name, read), narrow)
     extent = files.locate(proto, name, length)
     if extent.length != length:
         raise _misfit(proto, name, f"{extent.length} bytes, not {length}")
     read = partial(_read_extent, extent, proto.data_type, shape, name)
-    return Stored(name, dtype, shape, read, narrow, None if narrow else extent)
+    source = Source(dtype, shape, name, read, None if narrow else extent)
+    return Stored(name, source, narrow)
 
 
 def sparse(proto: onnx.SparseTensorProto, name: str, files: DataFiles) -> Stored:
@@ -75,7 +79,7 @@ def sparse(proto: onnx.SparseTensorProto, name: str, files: DataFiles) -> Stored
             data[where] = values.read().reshape(-1).view(torch.uint8).view(-1, width)
         return data.view(values.dtype).reshape(shape)
 
-    return Stored(name, values.dtype, shape, read, values.narrow)
+    return Stored(name, Source(values.dtype, shape, name, read), values.narrow)
 
 
 def _shape(dims: tuple[int, ...], name: str) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto as T
 
 from onnx2fx.reader import limits
-from onnx2fx.reader.stored import Extent
+from onnx2fx.reader.extent import Extent
 
 _LARGE = 4096  # smaller messages are copied without a look inside
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5

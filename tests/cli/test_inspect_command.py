@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from onnx2fx.cli import main
-from onnx2fx.reader.stored import Extent
+from onnx2fx.reader.extent import Extent
 from tests.support import parse, randn
 
 

@@ -1,7 +1,6 @@
 """The weights file, read back by the safetensors library."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,9 @@ from benchmarks import large_models
 from onnx2fx.output import chunks
 from onnx2fx.output.weights import write_weights
 from onnx2fx.reader.dtypes import NATIVE
-from onnx2fx.reader.stored import Extent, Stored
+from onnx2fx.reader.extent import Extent
+from onnx2fx.reader.recipes import Source
+from onnx2fx.reader.stored import Stored
 from tests.files import in_child, linux_only, load_written, refusal
 from tests.support import parse, randn
 
@@ -48,10 +49,8 @@ def test_plain_bytes_are_copied_in_chunks_with_progress(tmp_path):
     array = np.arange(1_700_001, dtype=np.int32)
     (tmp_path / "data").write_bytes(b"x" + array.tobytes())
     extent = Extent(tmp_path / "data", 1, array.nbytes)
-    stored, calls = (
-        Stored("w", torch.int32, array.shape, pytest.fail, extent=extent),
-        [],
-    )
+    source = Source(torch.int32, array.shape, "w", pytest.fail, extent)
+    stored, calls = Stored("w", source), []
     with (tmp_path / "weights").open("wb") as file:
         write_weights({"w": stored}, file, lambda *call: calls.append(call))
     found = safetensors.torch.load_file(tmp_path / "weights")["w"]
@@ -98,9 +97,10 @@ def test_matrices_are_transposed_in_bands(tmp_path, monkeypatch, dtype):
     for shape in [(7, 301), (64, 64), (1, 999), (999, 1), (300, 5)]:
         name, matrix = str(shape), torch.from_numpy(randn(*shape)).to(dtype)
         (tmp_path / name).write_bytes(matrix.view(torch.uint8).numpy().tobytes())
-        stored = replace(
-            Stored.of(matrix), extent=Extent(tmp_path / name, 0, matrix.nbytes)
-        )
+        extent = Extent(tmp_path / name, 0, matrix.nbytes)
+        # Only a row that is longer than a chunk makes it read the matrix whole.
+        read = matrix.clone if shape[0] * dtype.itemsize > 256 else pytest.fail
+        stored = Stored(name, Source(dtype, shape, name, read, extent))
         expected[name], tensors[name] = matrix.T, stored.transposed
     with (tmp_path / "weights").open("wb") as file:
         write_weights(tensors, file)

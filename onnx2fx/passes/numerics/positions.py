@@ -22,6 +22,7 @@ from onnx2fx.passes.numerics.casts import (
     pin_for,
     takes_any_float,
 )
+from onnx2fx.reader.recipes import Cast
 from onnx2fx.reader.stored import Stored
 
 _EXACT_IN_BFLOAT16 = 256
@@ -73,7 +74,7 @@ def _store_as_integers(root: fx.Graph, pinned: set[fx.Node]) -> None:
             continue
         table = data.read().float()
         if (table % 1 == 0).all() and _EXACT_IN_BFLOAT16 < table.abs().max() < 2**31:
-            whole = data.derive(torch.Tensor.int, data.shape, torch.int32)
+            whole = data.with_recipe(Cast(torch.int32, data.shape, data.recipe))
             for node in nodes:
                 notes(node).member, notes(node).type = whole, Info.of(whole)
 

@@ -1,0 +1,232 @@
+"""How a tensor is made of the file's: a tree that can be read, and inverted.
+
+Build one with the methods of `Stored`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from onnx2fx.errors import UnsupportedError
+from onnx2fx.reader.extent import Extent
+
+MAX_DEPTH = 64  # reading recurses, so a longer chain stays in the graph
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Values for a tensor, which count only where the mask is true."""
+
+    values: torch.Tensor
+    mask: torch.Tensor
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Patch:
+        return Patch(change(self.values), change(self.mask))
+
+    def over(self, other: torch.Tensor) -> torch.Tensor:
+        """These values, and elsewhere those of `other`."""
+        return torch.where(self.mask, _bits(self.values), _bits(other)).view(
+            other.dtype
+        )
+
+    def agrees_with(self, other: torch.Tensor) -> bool:
+        return not (self.mask & (_bits(self.values) != _bits(other))).any()
+
+
+Patches = Iterator[tuple["Source", Patch]]
+
+
+@dataclass(frozen=True)
+class Recipe(ABC):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def read(self) -> torch.Tensor: ...
+
+    @abstractmethod
+    def undo(self, patch: Patch) -> Patches:
+        """What `patch` asks of each source, once for each way that leads there."""
+
+    def invert(self, value: torch.Tensor) -> dict[Source, Patch]:
+        """What the file's tensors must hold for this recipe to give `value`."""
+        if (value.dtype, value.shape) != (self.dtype, self.shape):
+            raise ValueError(f"{self} gives {self.dtype} {list(self.shape)}")
+        everywhere = torch.tensor(True, device="cpu").expand(self.shape)
+        return merged(self.undo(Patch(value.detach().cpu(), everywhere)))
+
+
+@dataclass(frozen=True)
+class Source(Recipe):
+    """An initializer, or an attribute such as a Constant node's value."""
+
+    name: str
+    decode: Callable[[], torch.Tensor]  # also tells namesakes in two bodies apart
+    extent: Extent | None = None  # set where these bytes are exactly the tensor
+
+    def read(self) -> torch.Tensor:
+        return self.decode()
+
+    def undo(self, patch: Patch) -> Patches:
+        yield self, patch
+
+    def __str__(self) -> str:
+        return repr(self.name)
+
+
+@dataclass(frozen=True)
+class Permute(Recipe):
+    of: Recipe
+    order: tuple[int, ...]
+
+    def read(self) -> torch.Tensor:
+        return self.of.read().permute(self.order)
+
+    def undo(self, patch: Patch) -> Patches:
+        back = [self.order.index(axis) for axis in range(len(self.order))]
+        return self.of.undo(patch.map(lambda tensor: tensor.permute(back)))
+
+    def __str__(self) -> str:
+        return f"{self.of}.permute{self.order}"
+
+
+@dataclass(frozen=True)
+class Reshape(Recipe):
+    of: Recipe
+
+    def read(self) -> torch.Tensor:
+        return self.of.read().reshape(self.shape)
+
+    def undo(self, patch: Patch) -> Patches:
+        return self.of.undo(patch.map(lambda tensor: tensor.reshape(self.of.shape)))
+
+    def __str__(self) -> str:
+        return f"{self.of}.reshape({', '.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True)
+class Cast(Recipe):
+    """Its inverse rounds, where the file's type is the narrower."""
+
+    of: Recipe
+
+    def read(self) -> torch.Tensor:
+        return self.of.read().to(self.dtype)
+
+    def undo(self, patch: Patch) -> Patches:
+        # An item that hasn't changed keeps the bits that the cast drops.
+        before = self.of.read()
+        same = _bits(before.to(self.dtype)) == _bits(patch.values)
+        values = Patch(before, same).over(patch.values.to(before.dtype))
+        return self.of.undo(Patch(values, patch.mask))
+
+    def __str__(self) -> str:
+        return f"{self.of}.to({str(self.dtype).removeprefix('torch.')})"
+
+
+@dataclass(frozen=True)
+class Slice(Recipe):
+    """Some positions along an axis, in any order."""
+
+    of: Recipe
+    axis: int
+    positions: Sequence[int]  # a range or a tuple, with none below zero
+
+    def read(self) -> torch.Tensor:
+        return _bits(self.of.read())[self._key].view(self.dtype)
+
+    def undo(self, patch: Patch) -> Patches:
+        whole = patch.map(lambda tensor: tensor.new_zeros(self.of.shape))
+        values, mask, key = _bits(patch.values), patch.mask, self._key
+        if not isinstance(self.positions, range):
+            # A position may be taken twice, so only the items that count are written.
+            places = list(mask.nonzero(as_tuple=True))
+            places[self.axis] = self._index[places[self.axis]]
+            values, mask, key = values[mask], mask[mask], tuple(places)
+        _bits(whole.values)[key], whole.mask[key] = values, mask
+        if not patch.agrees_with(_bits(whole.values)[self._key]):
+            raise _differing(self.of)
+        return self.of.undo(whole)
+
+    @property
+    def _index(self) -> torch.Tensor:
+        return torch.tensor(self.positions, dtype=torch.int64, device="cpu")
+
+    @property
+    def _key(self) -> tuple[slice | torch.Tensor, ...]:
+        taken, before = self.positions, [slice(None)] * self.axis
+        if isinstance(taken, range) and taken.step > 0:  # a view, which costs nothing
+            return *before, slice(taken.start, taken.stop, taken.step)
+        return *before, self._index
+
+    def __str__(self) -> str:
+        last = self._key[-1]
+        taken = f"{len(self.positions)} positions"
+        if isinstance(last, slice):
+            taken = f"{last.start}:{last.stop}:{last.step}".removesuffix(":1")
+        return f"{self.of}[{':, ' * self.axis}{taken}]"
+
+
+@dataclass(frozen=True)
+class Concat(Recipe):
+    parts: tuple[Recipe, ...]
+    axis: int
+
+    def read(self) -> torch.Tensor:
+        return torch.cat([part.read() for part in self.parts], self.axis)
+
+    def undo(self, patch: Patch) -> Patches:
+        sizes = [part.shape[self.axis] for part in self.parts]
+        values = patch.values.split_with_sizes(sizes, self.axis)
+        masks = patch.mask.split_with_sizes(sizes, self.axis)
+        for part, piece in zip(self.parts, map(Patch, values, masks), strict=True):
+            yield from part.undo(piece)
+
+    def __str__(self) -> str:
+        return f"cat([{', '.join(map(str, self.parts))}], {self.axis})"
+
+
+@dataclass(frozen=True)
+class Opaque(Recipe):
+    """Arithmetic, which has no inverse here."""
+
+    what: str  # completes "it is ...", such as "dequantised"
+    function: Callable[..., torch.Tensor] = field(repr=False)
+    operands: tuple[Recipe, ...] = ()
+
+    def read(self) -> torch.Tensor:
+        return self.function(*(operand.read() for operand in self.operands))
+
+    def undo(self, patch: Patch) -> Patches:
+        raise UnsupportedError(f"a tensor that is {self} can't go back into the file")
+
+    def __str__(self) -> str:
+        operands = ", ".join(map(str, self.operands))
+        return f"{self.what} from {operands}" if operands else self.what
+
+
+def merged(patches: Iterable[tuple[Source, Patch]]) -> dict[Source, Patch]:
+    """One patch for each source. Those that overlap must agree."""
+    result: dict[Source, Patch] = {}
+    for source, patch in patches:
+        if earlier := result.get(source):
+            values = patch.over(earlier.values)
+            if not earlier.agrees_with(values):
+                raise _differing(source)
+            patch = Patch(values, patch.mask | earlier.mask)
+        result[source] = patch
+    return result
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers: NaN then equals itself, and torch can't index every dtype."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+
+
+def _differing(recipe: Recipe) -> UnsupportedError:
+    return UnsupportedError(f"items of {recipe} are used twice, with different values")
