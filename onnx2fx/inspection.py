@@ -1,4 +1,4 @@
-"""Describes an ONNX file without reading its weights."""
+"""Describes an ONNX file. Only its tree of modules needs its weights."""
 
 import math
 from collections import Counter
@@ -22,6 +22,7 @@ from onnx2fx.reader.metadata import read_metadata
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.parse import parse_model
 from onnx2fx.reader.protos import all_nodes, all_tensors
+from onnx2fx.tree import Branch, module_tree
 
 _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
@@ -54,9 +55,10 @@ class Summary:
     ops: dict[str, int]
     unsupported: list[Unsupported]
     problems: list[str]  # anything else that would stop a conversion
+    tree: Branch | None = None  # if it was asked for, and the model converts
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: fact for key, fact in asdict(self).items() if fact is not None}
 
 
 class _LenientFiles(DataFiles):
@@ -81,18 +83,21 @@ class _LenientFiles(DataFiles):
         return extent
 
 
-def inspect(path: Path) -> Summary:
+def inspect(path: Path, tree: bool = False) -> Summary:
     proto, embedded = load_file(path)
     if not proto.HasField("graph"):
         raise InvalidModelError("not an ONNX model: it has no graph")
     files = _LenientFiles(path.absolute(), embedded)
     problems, unsupported, optional = [], [], set()
+    modules = None
     ops = [(text(node.domain), text(node.op_type)) for node in all_nodes(proto)]
     try:
         model = parse_model(proto, files)
         ops = [(node.domain, node.op) for node in model.graph.all_nodes()]
         optional = {port.name for port in optional_inputs(model)}
         unsupported, problems = unsupported_ops(model), _input_problems(model)
+        if tree and not (unsupported or problems or files.problems):
+            modules = module_tree(model)
     except Error as error:
         problems.append(str(error))
     names = [".".join(filter(None, op)) for op in ops if op != ("", "Constant")]
@@ -122,6 +127,7 @@ def inspect(path: Path) -> Summary:
         ops=dict(Counter(sorted(names)).most_common()),
         unsupported=unsupported,
         problems=[*problems, *files.problems.values()],
+        tree=modules,
     )
 
 

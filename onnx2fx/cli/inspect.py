@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 import textwrap
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from onnx2fx.errors import Error, about, printable
 
 if TYPE_CHECKING:
     from onnx2fx.inspection import Summary, Value
+    from onnx2fx.tree import Branch
 
 _MAX_FILES = 5  # some exporters write a file for each weight
 _WIDTH = 74  # of a line, less its title
@@ -28,6 +30,11 @@ def add_parser(commands: Any) -> None:
         epilog="example: onnx2fx inspect resnet50.onnx --json",
     )
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument(
+        "--tree",
+        action="store_true",
+        help="also show the modules that convert would recover",
+    )
     parser.add_argument(
         "--plugin",
         action="append",
@@ -47,12 +54,14 @@ def run(arguments: argparse.Namespace) -> int:
         with redirect_stdout(sys.stderr):
             load_plugins(arguments.plugin)
         with about(arguments.model):
-            summary = inspect(arguments.model)
+            summary = inspect(arguments.model, tree=arguments.tree)
     except Error as error:
         if arguments.json:
             print(json.dumps({"error": str(error)}))
         raise
     print(json.dumps(summary.to_json(), indent=2) if arguments.json else _text(summary))
+    if summary.tree and not arguments.json:
+        print(f"\n{_tree_text(summary.tree)}")
     return int(bool(summary.unsupported or summary.problems))
 
 
@@ -90,6 +99,29 @@ def _text(summary: Summary) -> str:
         for title, lines in rows.items()
         for index, line in enumerate(lines or ["none"])
     )
+
+
+def _tree_text(tree: Branch) -> str:
+    rows = [("module", "class", "parameters", "buffers"), *_tree_rows(tree, 0)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "{:<{}}  {:<{}}  {:>{}}  {:>{}}"
+    return "\n".join(
+        line.format(
+            *(x for pair in zip(row, widths, strict=True) for x in pair)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _tree_rows(branch: Branch, depth: int) -> Iterator[tuple[str, str, str, str]]:
+    name, kind = branch.name or "(model)", branch.type
+    if branch.repeats > 1:
+        name = f"{name}-{int(name) + branch.repeats - 1}"
+        kind = f"{branch.repeats} x {kind}"
+    buffers = f"{branch.buffers:,}" if branch.buffers else ""
+    yield "  " * depth + name, kind, f"{branch.parameters:,}", buffers
+    for inner in branch.modules:
+        yield from _tree_rows(inner, depth + 1)
 
 
 def _entry(key: str, value: str) -> str:

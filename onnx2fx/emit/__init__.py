@@ -53,6 +53,7 @@ class Printed:
     code: str
     # For each class, the ONNX values that each statement of `forward` computes.
     values: dict[str, list[tuple[str, ...]]]
+    names: dict[Any, str]  # what the file calls each class and custom operator
 
 
 def print_file(program: Program, title: str) -> Printed:
@@ -94,7 +95,7 @@ def print_file(program: Program, title: str) -> Printed:
     functions = [s for s in helpers.sources.values() if s not in constants]
     constants[:0] = preamble.metadata(program)
     parts = ["\n\n".join([head, *constants]), *functions, *classes, _LOAD]
-    return Printed("\n\n".join(map(_formatted, parts)), values)
+    return Printed("\n\n".join(map(_formatted, parts)), values, names)
 
 
 def statements_of(outer: ast.stmt) -> Iterator[ast.stmt]:

@@ -90,21 +90,23 @@ class _Writer:
             return _new_layer(module)
         if module.cls:
             return New(module.cls, (), tuple(module.sizes.items()))
-        tensors = any(isinstance(m, Stored) for m in module.members.values())
-        if module.indices:
-            kind = nn.ParameterList if tensors else nn.ModuleList
-            new = New(
-                nn.Sequential if module.sequential else kind,
-                (*self.items(module, path),),
-            )
-        elif tensors or _DICT_ATTRIBUTES & module.members.keys():
-            new = New(nn.Module)
-        else:
+        if (kind := container_class(module)) is nn.ModuleDict:
             names = self._names(module, path)
             entries = [(n, self._new(module.members[n], (*path, n))) for n in names]
             return New(nn.ModuleDict, (), tuple(entries))
+        new = New(kind, (*self.items(module, path),))
         self.assign_named(module, path)
         return new
+
+
+def container_class(module: Module) -> type[nn.Module]:
+    """What holds the members of a module that has no class of its own."""
+    tensors = any(isinstance(m, Stored) for m in module.members.values())
+    if module.indices:
+        kind = nn.ParameterList if tensors else nn.ModuleList
+        return nn.Sequential if module.sequential else kind
+    plain = tensors or _DICT_ATTRIBUTES & module.members.keys()
+    return nn.Module if plain else nn.ModuleDict
 
 
 def _new_tensor(data: Stored) -> New:

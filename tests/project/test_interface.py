@@ -30,7 +30,7 @@ FLAGS = {
     "convert": "-o --output --jobs --force --verify --json --quiet --flat "
     "--explicit-broadcast --free-batch --dequantize --plugin",
     "verify": "--module --inputs --dim --device --rtol --atol --plugin --json",
-    "inspect": "--plugin --json",
+    "inspect": "--tree --plugin --json",
 }
 
 
