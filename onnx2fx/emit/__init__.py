@@ -18,6 +18,7 @@ from onnx2fx.emit.custom import CustomSources
 from onnx2fx.emit.forward import forward
 from onnx2fx.emit.helpers import Helpers, is_helper
 from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes
 from onnx2fx.ir.program import Program
 from onnx2fx.ops.custom import CustomOp
@@ -58,6 +59,7 @@ class Printed:
 
 def print_file(program: Program, title: str) -> Printed:
     targets = [n.target for cls in program.classes for n in all_nodes(cls.forward)]
+    targets += [m.cls for _, m in program.root.walk() if isinstance(m, Layer)]
     helpers = Helpers()
     for target in filter(is_helper, targets):
         helpers.add(target)

@@ -22,7 +22,7 @@ class Import:
 
 
 class Helpers:
-    """The definitions and imports that some functions need, each once."""
+    """The definitions and imports that some functions and classes need, each once."""
 
     def __init__(self) -> None:
         self.sources: dict[str, str] = {}  # each after those it names
@@ -33,8 +33,8 @@ class Helpers:
     def names(self) -> set[str]:
         return {*self.sources, *(entry.bound for entry in self.imports)}
 
-    def add(self, function: FunctionType) -> None:
-        self._add(sys.modules[function.__module__], function.__name__)
+    def add(self, helper: FunctionType | type) -> None:
+        self._add(sys.modules[helper.__module__], helper.__name__)
 
     def _add(self, module: ModuleType, name: str) -> None:
         if (module, name) in self._seen:
@@ -52,8 +52,8 @@ class Helpers:
                     raise ValueError(f"two helpers are called {name!r}")
 
 
-def is_helper(target: object) -> TypeGuard[FunctionType]:
-    return isinstance(target, FunctionType) and target.__module__.startswith(
+def is_helper(target: object) -> TypeGuard[FunctionType | type]:
+    return isinstance(target, FunctionType | type) and target.__module__.startswith(
         "onnx2fx.runtime."
     )
 

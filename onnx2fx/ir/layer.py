@@ -1,4 +1,4 @@
-"""A `torch.nn` layer, described without being built."""
+"""A layer of `torch.nn` or of `runtime`, described without being built."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -16,7 +16,7 @@ from onnx2fx.recover.paths import original_path
 class OlderKeys:
     """A hook of `load_state_dict`. Users' pickles name it: keep it and its fields."""
 
-    # For a key, the file's names for its tensor, which a layer has taken as its bias.
+    # For a key, the file's names for its tensor, which a layer has taken as its own.
     aliases: dict[str, list[str]]
     # What older releases wrote into the code, so that no training has changed it.
     literals: dict[str, torch.Tensor]
@@ -24,11 +24,11 @@ class OlderKeys:
     def __call__(
         self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     ) -> None:
+        present = module.state_dict()
         for key, names in self.aliases.items():
             found = [prefix + name for name in names if prefix + name in state]
-            if found and prefix + key not in state:
-                state[prefix + key] = state.pop(found[0]).flatten()
-        present = module.state_dict()
+            if found and key in present and prefix + key not in state:
+                state[prefix + key] = state.pop(found[0]).reshape(present[key].shape)
         missing = {key for key in present if prefix + key not in state}
         if missing <= self.literals.keys():  # or else it is only part of a checkpoint
             for key in missing:
@@ -42,7 +42,7 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
             continue
         path = original_path(data) or ()
         names = [".".join(path), "_".join(path)] if path else []  # the second is flat
-        if names and len(data.shape) == 1 and tensors.keys().isdisjoint(names):
+        if names and data.numel in data.shape and tensors.keys().isdisjoint(names):
             aliases[key] = names
         if data.numel <= MAX_LITERAL_ITEMS and not (data.initializer and len(path) > 1):
             literals[key] = data.copy()

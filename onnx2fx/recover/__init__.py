@@ -8,6 +8,7 @@ from functools import partial
 
 from onnx2fx.passes.numerics.model_dtype import find_model_dtype
 from onnx2fx.passes.runner import Pass
+from onnx2fx.recover.affine import make_affines
 from onnx2fx.recover.arguments import name_arguments
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
@@ -26,6 +27,7 @@ def recovery_passes(flat: bool) -> list[Pass]:
     passes = [
         Pass("read_scopes", read_scopes),
         Pass("settle_ties", settle_ties),
+        Pass("make_affines", make_affines),
         Pass("make_layers", make_layers),
         Pass("find_model_dtype", find_model_dtype),
         Pass("name_outputs", name_outputs),

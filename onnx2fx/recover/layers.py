@@ -1,5 +1,6 @@
 """Recognises functional calls that a `torch.nn` layer would make."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.nodes import info, op_name, stored
+from onnx2fx.ir.nodes import all_nodes, info, op_name, stored
 from onnx2fx.ir.notes import create, notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.reader.stored import Stored
@@ -83,14 +84,25 @@ def as_stateless_layer(node: fx.Node) -> Layer | None:
     )
 
 
-def become_layer(node: fx.Node, layer: Layer) -> fx.Node:
-    """Replace a recognised call with a call of `layer`."""
-    noted = notes(node).copy(member=layer)
+def become_layer(node: fx.Node, layer: Layer, x: fx.Node | None = None) -> fx.Node:
+    """Replace a call with one of `layer`, on `x` or else on its first operand."""
+    noted, args = notes(node).copy(member=layer), (x,) if x else node.args[:1]
     with node.graph.inserting_before(node):
-        call = create(node.graph, "call_module", "layer", node.args[:1], noted=noted)
+        call = create(node.graph, "call_module", "layer", args, noted=noted)
     node.replace_all_uses_with(call)
     node.graph.erase_node(node)
     return call
+
+
+def count_uses(graph: fx.Graph) -> Counter[Stored]:
+    """How many calls read each stored tensor."""
+    return Counter(filter(None, map(stored, all_nodes(graph))))
+
+
+def reshaped(data: Stored, shape: tuple[int, ...]) -> Stored:
+    if data.shape == shape:
+        return data
+    return data.derive(lambda tensor: tensor.reshape(shape), shape)
 
 
 def _recognises(*names: str) -> Callable[[Recogniser], Recogniser]:

@@ -20,6 +20,7 @@ _SETTINGS = {
     "dilation": 1,
     "repeats": None,
     "num_groups": None,
+    "spatial_dims": 2,
     "num_embeddings": None,
 }
 _DEFAULTS = {**_SETTINGS, "groups": 1}

@@ -35,7 +35,12 @@ _NOUNS = {
     "zeros": "zeros",
     "ones": "ones",
 }
-_LAYERS = {"ConvTranspose": "upconv", "BatchNorm": "bn"}
+_LAYERS = {
+    "ConvTranspose": "upconv",
+    "BatchNorm": "bn",
+    "ChannelAffine": "affine",
+    "ScalarAffine": "affine",
+}
 _TENSORS = {"add": "offset", "sub": "offset", "mul": "scale", "truediv": "scale"}
 
 
