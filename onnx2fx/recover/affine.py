@@ -12,7 +12,7 @@ from onnx2fx.ir.nodes import all_nodes, info, op_name, remove_dead_code, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
-from onnx2fx.recover.layers import become_layer, count_uses, reshaped
+from onnx2fx.recover.layers import become_layer, count_uses
 from onnx2fx.recover.paths import original_path
 from onnx2fx.runtime.affine import ChannelAffine, ScalarAffine
 
@@ -106,7 +106,7 @@ def _keeps_names(form: _Form) -> bool:
 
 def _layer(form: _Form) -> Layer:
     weight, bias, shape = form
-    tensors = {"weight": reshaped(weight, shape), "bias": reshaped(bias, shape)}
+    tensors = {"weight": weight.reshaped(shape), "bias": bias.reshaped(shape)}
     dtype: dict[str, Any] = {"dtype": weight.dtype}
     if weight.dtype == torch.float32:
         dtype = {}

@@ -99,12 +99,6 @@ def count_uses(graph: fx.Graph) -> Counter[Stored]:
     return Counter(filter(None, map(stored, all_nodes(graph))))
 
 
-def reshaped(data: Stored, shape: tuple[int, ...]) -> Stored:
-    if data.shape == shape:
-        return data
-    return data.derive(lambda tensor: tensor.reshape(shape), shape)
-
-
 def _recognises(*names: str) -> Callable[[Recogniser], Recogniser]:
     def register(function: Recogniser) -> Recogniser:
         _WITH_WEIGHTS.update(dict.fromkeys(names, function))
