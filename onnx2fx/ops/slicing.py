@@ -18,6 +18,8 @@ from onnx2fx.runtime.slicing import from_start, strided_slice
 
 # Exporters write "to the end" as INT32_MAX, INT64_MAX or thereabouts.
 _ENDLESS = 2**31 - 1
+# Paddle writes a billion. No axis of an unknown size is taken to be longer than that.
+_FAR = 10**9
 _ALL = slice(None)
 
 
@@ -82,7 +84,11 @@ def _forward_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> sli
     if isinstance(start, int):
         start = None if start == 0 or start <= -reach else min(start, reach)
     if isinstance(end, int):
-        end = None if end >= reach else max(end, -reach - 1)
+        end = (
+            None
+            if end >= (reach if isinstance(size, int) else _FAR)
+            else max(end, -reach - 1)
+        )
     elif value_of(end) == size and size is not None:
         end = None
     return slice(start, end, None if step == 1 else min(step, _ENDLESS))

@@ -19,10 +19,12 @@ from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
 from onnx2fx.passes.numerics.spectrum_angles import guard_phases
 from onnx2fx.passes.runner import Pass, each_graph
 from onnx2fx.passes.sharing import separate_stored, share_subexpressions
-from onnx2fx.passes.simplify import elementwise, indexing, ranges, views
+from onnx2fx.passes.simplify import elementwise, indexing, ranges, reductions, views
 from onnx2fx.passes.weights import adopt_layouts
 
-SIMPLIFY = Rules(elementwise.RULES, views.RULES, indexing.RULES, ranges.RULES)
+SIMPLIFY = Rules(
+    elementwise.RULES, views.RULES, indexing.RULES, ranges.RULES, reductions.RULES
+)
 FUSE = Rules(
     linear.RULES,
     norms.RULES,
@@ -34,7 +36,7 @@ FUSE = Rules(
 FUSE_LATER = Rules(
     biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, FUSE
 )
-FINISH = Rules(linear.LEFTOVERS, ranges.LATER)
+FINISH = Rules(linear.LEFTOVERS, elementwise.LATER, ranges.LATER)
 
 
 def passes(options: Options) -> list[Pass]:

@@ -102,3 +102,46 @@ def test_a_bias_behind_a_view_joins_its_convolution(shape, joins):
     weights = {"conv_weight": randn(3, 2, 1, 1), "conv_bias": randn(*shape)}
     model = build("float[N, 2, 1, 3] x", body, axis=[2], **weights)
     assert ("add" not in calls(model, {"x": randn(2, 2, 1, 3)})) == joins
+
+
+def test_projections_that_share_one_flattening():
+    body = """m = Reshape(x, rows) lead = Shape<end=2>(x)
+        heads = Concat<axis=0>(lead, split) whole = Concat<axis=0>(lead, six)
+        p = Gemm(m, a_weight) y = Reshape(p, heads)
+        q = Gemm(m, b_weight) z = Reshape(q, whole)"""
+    weights = {"a_weight": randn(4, 6), "b_weight": randn(4, 6, seed=1)}
+    model = build(
+        "float[B, N, 4] x", body, "y, z", rows=[-1, 4], split=[2, 3], six=[6], **weights
+    )
+    assert calls(model, x_of(2, 3, 4)) == {"linear": 2, "reshape": 1}
+
+
+@pytest.mark.parametrize(
+    ("equation", "x", "kernel", "bias", "fuses"),
+    [
+        ("abc,cde->abde", (2, 3, 4), (4, 2, 3), (2, 3), True),
+        ("abcd,cde->abe", (2, 3, 2, 4), (2, 4, 5), (5,), True),
+        ("abcd,edc->abe", (2, 3, 2, 4), (5, 4, 2), (5,), True),
+        ("...c,cde->...ed", (2, 3, 4), (4, 3, 3), (3, 3), True),
+        ("abc,cd->abd", (2, 3, 4), (4, 5), (5,), True),
+        ("abc,bcd->abd", (2, 3, 4), (3, 4, 5), (5,), False),
+        ("abc,cd->bad", (2, 3, 4), (4, 5), (5,), False),
+        ("abc,bd->adc", (2, 3, 4), (3, 5), (4,), False),
+    ],
+)
+def test_an_einsum_with_a_kernel(equation, x, kernel, bias, fuses):
+    body = f'p = Einsum<equation="{equation}">(x, kernel) y = Add(p, bias)'
+    model = build(
+        f"float[N, {str(x[1:])[1:-1]}] x",
+        body,
+        kernel=randn(*kernel),
+        bias=randn(*bias),
+    )
+    found = calls(model, x_of(*x))
+    assert ("linear" in found and not {"add", "permute"} & set(found)) == fuses
+
+
+def test_a_kernel_that_pytorch_named_keeps_its_axes():
+    body = 'y = Einsum<equation="abc,cde->abde">(x, q_weight)'
+    model = build("float[N, 3, 4] x", body, q_weight=randn(4, 2, 3))
+    assert calls(model, x_of(2, 3, 4)) == {"einsum": 1}

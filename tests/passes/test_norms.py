@@ -110,3 +110,70 @@ def test_normalize(reduction, fuses, eps):
 def test_group_norm_with_one_channel_in_each_group(scale, fuses):
     model = group_norm((0, 6, -1), scale, shape=(6, 1), axes="L")
     assert (calls(model, x_of(2, 6, 5)) == {"group_norm": 1}) == fuses
+
+
+MOMENTS = """q = Mul({0}, {0}) p = ReduceMean(q, axes) k = ReduceMean({0}, axes)
+    kk = Mul(k, k) d = Sub(p, kk) v = Relu(d) e = Add(v, eps) r = Sqrt(e) """
+SPELLINGS = {
+    "flax": CENTRE + MOMENTS.format("x") + "n = Div(c, r) " + AFFINE,
+    "keras": CENTRE
+    + MOMENTS.format("c")
+    + """i = Reciprocal(r) f = Mul(i, norm_weight) w = Mul(c, f)
+    y = Add(w, norm_bias)""",
+    "pools": "m = GlobalAveragePool(x) c = Sub(x, m) s = Mul(c, c)"
+    + " v = GlobalAveragePool(s) e = Add(v, eps) r = Sqrt(e) n = Div(c, r) "
+    + AFFINE,
+    "scaled first": CENTRE
+    + POWER
+    + "w = Mul(norm_weight, c) n = Div(w, r) y = Add(n, norm_bias)",
+    "negated mean": CENTRE
+    + POWER
+    + """i = Reciprocal(r) f = Mul(i, norm_weight) a = Mul(x, f)
+    g = Neg(m) b = Mul(g, f) o = Add(b, norm_bias) y = Add(a, o)""",
+    "axes put back": """k = ReduceMean<keepdims=0>(x, axes) q = Mul(x, x)
+    p = ReduceMean<keepdims=0>(q, axes) kk = Mul(k, k) d = Sub(p, kk)
+    v = Unsqueeze(d, axes) m = Unsqueeze(k, axes) c = Sub(x, m) e = Add(v, eps)
+    r = Sqrt(e) n = Div(c, r) """
+    + AFFINE,
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_of_layer_norm(spelling):
+    assert calls(norm(SPELLINGS[spelling]), x_of(2, 4, 4)) == {"layer_norm": 1}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "old", "new"),
+    [
+        ("flax", "Sub(p, kk)", "Add(p, kk)"),
+        ("flax", "Mul(k, k)", "Mul(k, p)"),
+        ("flax", "Div(c, r)", "Mul(c, r)"),
+        ("flax", "Div(c, r)", "Div(x, r)"),
+        ("keras", "k = ReduceMean(c", "k = ReduceMean(x"),
+        ("negated mean", "Neg(m)", "Identity(m)"),
+        ("negated mean", "Add(a, o)", "Sub(a, o)"),
+        ("negated mean", "Mul(x, f)", "Mul(c, f)"),
+        ("axes put back", "Unsqueeze(d, axes)", "Unsqueeze(d, second)"),
+        ("axes put back", "Unsqueeze(k, axes)", "Unsqueeze(k, second)"),
+    ],
+)
+def test_near_misses_of_layer_norm(spelling, old, new):
+    body = "second = Constant<value_ints=[1]>() " + SPELLINGS[spelling]
+    assert "layer_norm" not in calls(norm(body.replace(old, new)), x_of(2, 4, 4))
+
+
+@pytest.mark.parametrize(("fill", "fuses"), [(1.0, True), (2.0, False)])
+def test_layer_norm_through_a_batch_norm(fill, fuses):
+    body = f"""r = Reshape(x, rows) n = Shape<start=1, end=2>(r)
+        ones = ConstantOfShape<value=float[1] {{{fill}}}>(n) zeros = ConstantOfShape(n)
+        kept = ReduceMean(r, axes) mean = Squeeze(kept, axes) d = Sub(r, kept)
+        q = Mul(d, d) variance = ReduceMean<keepdims=0>(q, axes)
+        b = BatchNormalization<epsilon=0.001>(r, ones, zeros, mean, variance)
+        shape = Shape(x) z = Reshape(b, shape) w = Mul(z, norm_weight)
+        y = Add(w, norm_bias)"""
+    weights = {"norm_weight": randn(3), "norm_bias": randn(3, seed=1)}
+    model = build(
+        "float[B, N, 3] x", body, rows=[1, -1, 3, 1], axes=[0, 2, 3], **weights
+    )
+    assert (calls(model, x_of(2, 4, 3)) == {"layer_norm": 1}) == fuses

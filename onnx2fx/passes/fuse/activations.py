@@ -86,13 +86,33 @@ def hardswish(x: Tensor) -> Tensor | None:
     return _floating(F.hardswish, x)
 
 
-def _log_softmax(x: Pattern, dim: Pattern) -> Any:
+def _softmax(x: Pattern, dim: Pattern, again: Pattern) -> Any:
+    powers = (x - x.amax(dim, True)).exp()
+    total = powers.sum(again, True)
+    return either(powers / total, powers * either(1 / total, total.reciprocal()))
+
+
+@RULES.add(_softmax, anchor="exp")
+def softmax(x: Tensor, dim: Any, again: Any) -> Tensor | None:
+    axis = _one_axis(x, dim, again)
+    return None if axis is None else x.softmax(dim=axis)
+
+
+def _log_softmax(x: Pattern, dim: Pattern, again: Pattern) -> Any:
     shifted = x - x.amax(dim, True)
-    return shifted - shifted.exp().sum(dim, True).log()
+    return shifted - shifted.exp().sum(again, True).log()
 
 
 @RULES.add(_log_softmax, anchor="amax")
-def log_softmax(x: Tensor, dim: Any) -> Tensor | None:
-    if not isinstance(dim, int) or not is_float(x):
+def log_softmax(x: Tensor, dim: Any, again: Any) -> Tensor | None:
+    axis = _one_axis(x, dim, again)
+    return None if axis is None else x.log_softmax(dim=axis)
+
+
+def _one_axis(x: Tensor, a: Any, b: Any) -> int | None:
+    """The axis that both `a` and `b` name."""
+    if not isinstance(a, int) or not isinstance(b, int) or not is_float(x):
         return None
-    return x.log_softmax(dim=dim)
+    if x.axis(a) != x.axis(b):
+        return None
+    return -1 if x.axis(a) + 1 == x.rank else a

@@ -1,21 +1,25 @@
 """Matrix products with a weight."""
 
+import math
 import re
 from contextlib import nullcontext
 from typing import Any
 
 import torch.nn.functional as F
 
+from onnx2fx.ir import dims
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import before, inputs_of
+from onnx2fx.passes.edit import before, inputs_of, used_once, wrap
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import Call, either
-from onnx2fx.passes.simplify.views import axis_order
+from onnx2fx.passes.pattern import Call
+from onnx2fx.passes.simplify.views import axis_order, is_reshape, permuted
 from onnx2fx.passes.weights import behind_views, per_feature
 
 RULES = Rules()
 # For after the weights have taken on their layers' layouts.
 LEFTOVERS = Rules()
+# A tensor that PyTorch named keeps its shape, for the checkpoint to load.
+_CHECKPOINT_KEY = re.compile(r"\w+(\.\w+)+")
 
 
 @RULES.add(lambda x, w: x @ w)
@@ -34,52 +38,68 @@ def bias(x: Tensor, w: Tensor, b: Tensor) -> Tensor | None:
     return None if vector is None else call(F.linear, x, w, vector)
 
 
-@RULES.add(
-    lambda x, rows, w, b, sizes: (
-        either(x.reshape(rows), x.flatten(0, rows)).linear(w, b).reshape(sizes)
-    ),
-    anchor="linear",
-)
-def on_any_rank(x: Tensor, w: Tensor, b: Any, sizes: Any, root: Tensor) -> Any:
-    """Gemm takes only matrices, so exporters flatten its input and restore it after."""
-    if not x.shape or w.rank != 2 or x.dim_at(-1) != w.dim_at(1):
-        return None
-    if not root.shape or root.shape[:-1] != x.shape[:-1]:
-        return None
-    if b is None:
-        return call(F.linear, x, w)
-    return call(F.linear, x, w, b) if b.rank == 1 else None
+@RULES.add(lambda rows, w, b, sizes: rows.linear(w, b).reshape(sizes), anchor="linear")
+def on_any_rank(rows: Tensor, w: Tensor, b: Any, sizes: Any, root: Tensor) -> Any:
+    """Gemm takes only matrices, so exporters flatten its input and restore it after.
 
-
-@RULES.add(
-    lambda x, rows, w, b, sizes: x.reshape(rows).linear(w, b).reshape(sizes),
-    anchor="linear",
-)
-def reshape_first(
-    x: Tensor,
-    rows: tuple[Any, ...],
-    w: Tensor,
-    b: Any,
-    sizes: tuple[Any, ...],
-    root: Tensor,
-) -> Tensor | None:
-    """The same, where the flattening also joins attention heads."""
-    if (
-        len(rows) != 2
-        or len(sizes) < 3
-        or w.rank != 2
-        or (b is not None and b.rank != 1)
-    ):
+    The flattening may also join attention heads, and the restoring split them.
+    """
+    if rows.rank != 2 or w.rank != 2 or (b is not None and b.rank != 1):
+        return None
+    if not is_reshape(rows.node) or not root.shape or not isinstance(sizes, tuple):
         return None
     outputs, inputs = w.dim_at(0), w.dim_at(1)
-    if not isinstance(sizes[-1], int) or not isinstance(inputs, int):
+    # Where the features may start: several places, if there are axes of size 1.
+    ends = [n for n in range(len(sizes)) if dims.product(root.shape[n:]) == outputs]
+    shapes = {(*root.shape[:n], inputs): n for n in ends}
+    x = rows
+    while is_reshape(x.node) and (x is rows or x.shape not in shapes):
+        x = wrap(x.node.args[0])
+    if x.shape in shapes:
+        end = shapes[x.shape]
+    else:
+        end = next((n for n in ends[::-1] if n > 1 and -1 not in sizes[n:]), 0)
+        if not end or not isinstance(inputs, int) or not used_once(rows):
+            return None
+        x = wrap(rows.node.args[0])
+        # It stays with the transposition of the heads, and out of the projection.
+        with before(root.node, x.node) if axis_order(x.node) else nullcontext():
+            x = x.reshape(*sizes[:end], inputs)
+    y = call(F.linear, x, w) if b is None else call(F.linear, x, w, b)
+    if root.shape[end:] == (outputs,):
+        return y
+    with before(root.node):
+        return y.reshape(*sizes)
+
+
+@RULES.add(lambda equation, a, b: Call("einsum", (equation, a, b)))
+def dense_einsum(equation: str, a: Tensor, b: Tensor, root: Tensor) -> Tensor | None:
+    """A kernel with several axes of inputs or of outputs is a matrix."""
+    found = re.fullmatch(r"(\.{3}\w*|\w+),(\w+)->(\.{3}\w*|\w+)", equation)
+    data, sizes = behind_views(b), dims.static(b.shape)
+    if not (found and data and data.learned and sizes) or behind_views(a):
         return None
-    if sizes[-1] != outputs:
+    given, kernel, result = found.groups()
+    inputs = "".join(label for label in given if label in kernel)
+    leading = given.removesuffix(inputs)
+    outputs = result.removeprefix(leading)
+    labels = leading.strip(".") + inputs + outputs
+    if not (inputs and outputs) or len(set(labels)) < len(labels):
         return None
-    # It stays with the transposition of the heads, and out of the projection.
-    with before(root.node, x.node) if axis_order(x.node) else nullcontext():
-        x = x.reshape(*sizes[:-1], inputs)
-    return call(F.linear, x, w) if b is None else call(F.linear, x, w, b)
+    if result != leading + outputs or sorted(inputs + outputs) != sorted(kernel):
+        return None
+    fan_in, fan_out = (
+        tuple(sizes[kernel.index(x)] for x in s) for s in (inputs, outputs)
+    )
+    if not a.shape or a.shape[-len(inputs) :] != fan_in:
+        return None
+    if len(kernel) > 2 and _CHECKPOINT_KEY.fullmatch(data.name):
+        return None
+    w = permuted(b, [kernel.index(label) for label in outputs + inputs])
+    if len(kernel) > 2:
+        w = w.reshape(math.prod(fan_out), math.prod(fan_in))
+    y = call(F.linear, a.flatten(-len(inputs)) if len(inputs) > 1 else a, w)
+    return y.reshape(*y.sizes()[:-1], *fan_out) if len(outputs) > 1 else y
 
 
 @RULES.add(lambda equation, a, b: Call("einsum", (equation, a, b)))

@@ -1,17 +1,29 @@
 """Normalisations that exporters spell out. Scale and bias join in later steps."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from onnx2fx.ir import dims
-from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import before, used_once, wrap
+from onnx2fx.passes.edit import before, inputs_of, used_once, wrap
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import Pattern, either
+from onnx2fx.passes.fuse.statistics import (
+    Factor,
+    Statistic,
+    deviation_of,
+    factors,
+    mean_of,
+    mean_square_of,
+    under_inverse_root,
+    variance_of,
+)
+from onnx2fx.passes.pattern import AnyCall, Pattern, either
 from onnx2fx.passes.predicates import fill_of, is_float
+from onnx2fx.passes.simplify.views import is_reshape
 from onnx2fx.passes.weights import per_feature
 
 RULES = Rules()
@@ -23,56 +35,148 @@ def _square(x: Pattern) -> Pattern:
     return either(x**2, x * x, x.square())
 
 
-def _inverse_root(x: Pattern) -> Pattern:
-    return either(x.rsqrt(), 1 / x.sqrt(), x.sqrt().reciprocal(), x**-0.5)
+@RULES.add(lambda: AnyCall(("mul", "truediv")))
+def standardised(root: Tensor) -> Tensor | None:
+    """`(x - mean) / sqrt(variance + eps)`, perhaps with more factors in any order."""
+    found = factors(root)
+    for spread, variance, eps in _spreads(found, variance_of):
+        for centred in found:
+            if centred.power == 1 and variance.is_same(deviation_of(centred.value)):
+                rest = [f for f in found if f is not spread and f is not centred]
+                return _fused(_standardise, variance, eps, root, spread, rest)
+    return None
 
 
-def _scaled(x: Pattern, axes: Pattern, eps: Pattern) -> Pattern:
-    power = _square(x).mean(axes, True) + eps
-    return either(x / either(power.sqrt(), power**0.5), x * _inverse_root(power))
-
-
-def _last_sizes(x: Tensor, axes: Any) -> tuple[int, ...] | None:
-    """The sizes along `axes`, if these are the last ones and fixed."""
-    axes = [axes] if isinstance(axes, int) else axes
-    if not x.shape or not isinstance(axes, tuple | list):
-        return None
-    if not axes or not all(isinstance(axis, int) for axis in axes):
-        return None
-    rank = len(x.shape)
-    last = sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank))
-    return dims.static(x.shape[-len(axes) :]) if last and is_float(x) else None
-
-
-@RULES.add(
-    lambda x, axes, eps: _scaled(x - x.mean(axes, True), axes, eps), anchor="mean"
-)
-def layer_norm(x: Tensor, axes: Any, eps: float) -> Tensor | None:
-    shape = _last_sizes(x, axes)
-    return None if shape is None else call(F.layer_norm, x, shape, eps=eps)
-
-
-def _folded_moments(
-    x: Pattern, axes: Pattern, eps: Pattern, w: Pattern, b: Pattern
-) -> Any:
-    mean = x.mean(axes, True)
-    factor = _inverse_root(_square(x - mean).mean(axes, True) + eps) * w
-    return x * factor + (b - mean * factor)
-
-
-@RULES.add(_folded_moments, anchor="mean")
-def keras_layer_norm(
-    x: Tensor, axes: Any, eps: float, w: Tensor, b: Tensor
-) -> Tensor | None:
+@RULES.add(lambda x, gain, offset: either(x * gain + offset, x * gain - offset))
+def folded_moments(x: Tensor, gain: Tensor, offset: Tensor, root: Tensor) -> Any:
     """TensorFlow scales the input and its mean separately."""
-    normalised = layer_norm(x, axes, eps)
-    return None if normalised is None else normalised * w + b
+    if len(gain.node.users) != 2:
+        return None
+    sign = 1 if op_name(root.node) == "add" else -1
+    for scaled, inner, bias in _without_bias(offset):
+        product = factors(scaled)
+        others = [f for f in product if f.power != 1 or not _is(f.value, gain)]
+        means = [f.value for f in others if f.power == 1 and f.value != -1]
+        negated = sum(f.value == -1 for f in others)
+        if len(means) != 1 or not len(product) - 1 == len(others) == 1 + negated:
+            continue
+        if sign * inner * (-1) ** negated != -1 or (bias is not None and sign != 1):
+            continue
+        mean, found = mean_of(means[0]), factors(gain)
+        for spread, variance, eps in _spreads(found, variance_of):
+            whole = variance.is_same(mean) and variance.lines_up(means[0])
+            if whole and _is(x, variance.x):
+                rest = [f for f in found if f is not spread]
+                return _fused(_standardise, variance, eps, root, spread, rest, bias)
+    return None
 
 
-@LATER.add(_scaled, anchor="mean")
-def rms_norm(x: Tensor, axes: Any, eps: float) -> Tensor | None:
-    shape = _last_sizes(x, axes)
-    return None if shape is None else call(F.rms_norm, x, shape, eps=eps)
+def _without_bias(x: Tensor) -> Iterator[tuple[Any, int, Any]]:
+    """Each way to read `x` as `term * sign + bias`, where there may be no bias."""
+    yield x, 1, None
+    if args := inputs_of(x, "sub"):
+        yield args[1], -1, args[0]
+    elif args := inputs_of(x, "add"):
+        yield from ((term, 1, bias) for term, bias in (args, args[::-1]))
+
+
+@LATER.add(lambda: AnyCall(("mul", "truediv")))
+def rms_norm(root: Tensor) -> Tensor | None:
+    found = factors(root)
+    for spread, power, eps in _spreads(found, mean_square_of):
+        for plain in found:
+            if plain.power == 1 and _is(plain.value, power.x):
+                rest = [f for f in found if f is not spread and f is not plain]
+                return _fused(_divide_by_rms, power, eps, root, spread, rest)
+    return None
+
+
+@RULES.add(lambda: AnyCall(("normalization.normalize_channels",)))
+def by_batch_norm(root: Tensor) -> Tensor | None:
+    """Keras 2 makes each row a channel, and gives a batch norm its statistics."""
+    x, mean, var, weight, bias = wrap(root.node.args)
+    rows = mean_of(mean)
+    if not rows or not _is(x, rows.x) or not rows.is_same(variance_of(var)):
+        return None
+    if rows.axes != (0, *range(2, x.rank)) or x.dim_at(0) != 1:
+        return None
+    if (row := dims.static(x.shape[2:])) is None:
+        return None
+    source, width = x, dims.product(row)
+    while is_reshape(source.node):
+        source = wrap(source.node.args[0])
+        if source.shape and source.dim_at(-1) == width:
+            break
+    else:
+        return None
+    if not (_is_fixed_at(weight, 1) and _is_fixed_at(bias, 0)):
+        return None
+    eps = root.node.kwargs.get("eps", 1e-5)
+    return call(F.layer_norm, source, (width,), eps=eps).reshape(1, -1, *row)
+
+
+def _is(value: Any, x: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.node is x.node
+
+
+def _spreads(
+    found: list[Factor], statistic_of: Callable[[Any], Statistic | None]
+) -> Iterator[tuple[Factor, Statistic, float]]:
+    """The factors that are `(statistic + eps) ** -0.5`."""
+    for factor in found:
+        if under := under_inverse_root(factor):
+            statistic = statistic_of(under[0])
+            if statistic and statistic.lines_up(factor.value):
+                yield factor, statistic, under[1]
+
+
+def _fused(
+    normalise: Callable[[Statistic, float], Tensor | None],
+    statistic: Statistic,
+    eps: float,
+    root: Tensor,
+    spread: Factor,
+    rest: list[Factor],
+    bias: Any = None,
+) -> Tensor | None:
+    operands = [statistic.x, bias, *(factor.value for factor in rest)]
+    if not _is_private(root, operands):
+        return None
+    with before(root.node, spread.value.node):
+        y = normalise(statistic, eps)
+    if y is None:
+        return None
+    for value, power in rest:
+        y = y * value if power == 1 else y / value
+    return y if bias is None else y + bias
+
+
+def _is_private(root: Tensor, operands: list[Any]) -> bool:
+    """Whether nothing else uses the steps that lead from `operands` to `root`."""
+    ends = {x.node for x in operands if isinstance(x, Tensor)}
+    steps, pending = {root.node}, [root.node]
+    while pending:
+        for node in pending.pop().all_input_nodes:
+            if node not in ends and node not in steps and not info(node).host:
+                steps.add(node)
+                pending.append(node)
+    return all(steps.issuperset(node.users) for node in steps - {root.node})
+
+
+def _last_sizes(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The sizes along `axes`, if these are the last ones and fixed."""
+    last = x.shape and axes[0] == len(x.shape) - len(axes)
+    return dims.static(x.shape[axes[0] :]) if x.shape and last else None
+
+
+def _standardise(variance: Statistic, eps: float) -> Tensor | None:
+    shape = _last_sizes(*variance)
+    return None if shape is None else call(F.layer_norm, variance.x, shape, eps=eps)
+
+
+def _divide_by_rms(power: Statistic, eps: float) -> Tensor | None:
+    shape = _last_sizes(*power)
+    return None if shape is None else call(F.rms_norm, power.x, shape, eps=eps)
 
 
 @RULES.add(lambda y, sizes: y.reshape(sizes))
@@ -123,7 +227,7 @@ def _is_fixed_at(x: Tensor | None, number: int) -> bool:
         return True
     data = x.stored
     if data is None:
-        return bool(fill_of(x) == number)
+        return bool(fill_of((inputs_of(x, "expand") or [x])[0]) == number)
     is_parameter = data.name.endswith((".weight", ".bias"))
     return not is_parameter and bool((data.read() == number).all())
 

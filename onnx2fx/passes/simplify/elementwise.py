@@ -1,5 +1,6 @@
 """Elementwise calls that change nothing, or that have a plainer form."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from onnx2fx.passes.pattern import AnyCall, Call, Pattern, either
 from onnx2fx.passes.predicates import broadcasts_into, fill_of, is_float
 
 RULES = Rules()
+# For after the fusions, whose patterns have the exporters' signs.
+LATER = Rules()
+_MAX_READ_ITEMS = 4096
 
 
 @RULES.add(lambda x: either(x * 1, x / 1, x + 0, x - 0, x**1))
@@ -21,6 +25,37 @@ RULES = Rules()
 def unchanged(x: Tensor, root: Tensor) -> Tensor | None:
     same = (x.info.dtype, x.info.narrow) == (root.info.dtype, root.info.narrow)
     return x if same and x.info.dtype is not None else None
+
+
+@RULES.add(lambda x, fixed: either(x * fixed, x / fixed, x + fixed, x - fixed))
+def neutral_tensor(x: Tensor, fixed: Tensor, root: Tensor) -> Tensor | None:
+    """A fixed tensor of ones in a product, or of zeros in a sum."""
+    data = fixed.stored
+    if not (data and data.foldable and 0 < data.numel <= _MAX_READ_ITEMS):
+        return None
+    if not broadcasts_into(fixed.shape, x.shape) or not _is_plain(data.dtype):
+        return None
+    neutral = int(op_name(root.node) in ("mul", "truediv"))
+    return unchanged(x, root) if bool((data.read() == neutral).all()) else None
+
+
+@LATER.add(lambda x, number: either(x + number, x - number))
+def negative_term(x: Tensor, number: float, root: Tensor) -> Tensor | None:
+    """Not the huge number of a mask, which must follow the model's dtype."""
+    signed = is_float(x) or x.info.dtype in (torch.int32, torch.int64)
+    if not signed or not -1e4 < number < 0:
+        return None
+    return x - -number if op_name(root.node) == "add" else x + -number
+
+
+@RULES.add(lambda x, low, high: x.clamp(low, high))
+def infinite_bound(x: Tensor, low: Any, high: Any) -> Tensor | None:
+    bounds = {"min": (low, -math.inf), "max": (high, math.inf)}
+    given = {key: bound for key, (bound, _) in bounds.items() if bound is not None}
+    kept = {key: bound for key, bound in given.items() if bound != bounds[key][1]}
+    if len(kept) == len(given) or not is_float(x):
+        return None
+    return x.clamp(**kept) if kept else x
 
 
 @RULES.add(lambda x, wide, dtype: x.to(wide).to(dtype))
