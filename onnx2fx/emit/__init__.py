@@ -25,7 +25,7 @@ from onnx2fx.ops.custom import CustomOp
 
 # The builtins that the printed statements may call.
 _BUILTINS = (
-    "abs bool enumerate float int len list max min range round tuple self _".split()
+    "abs bool enumerate float int len list max min range round tuple zip self _".split()
 )
 
 _LOAD = '''\

@@ -9,12 +9,21 @@ from torch import nn
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.syntax import call, constant, qualified
-from onnx2fx.ir.module import ModuleClass, New, Repeat, Size
+from onnx2fx.ir.module import (
+    Condition,
+    Growing,
+    Maybe,
+    ModuleClass,
+    New,
+    Parameter,
+    Repeat,
+    Size,
+)
+from onnx2fx.ir.notes import Path
 from onnx2fx.recover.constructors import defaults
 
 _REQUIRED = inspect.Parameter.empty
 _SHORT = 30  # two items this short read better written out than as a loop
-_INT = ast.Name("int")
 _PER_AXIS = ast.parse("int | tuple[int, ...]", mode="eval").body
 
 
@@ -28,15 +37,12 @@ def constructor(cls: ModuleClass, names: Mapping[Any, str]) -> list[ast.stmt]:
         items = printer.items(cls.items)
     body: list[ast.stmt] = [
         ast.Expr(call(ast.Attribute(call("super"), "__init__"), *items)),
-        *(
-            ast.Assign([syntax.attribute(p)], printer.value(v))
-            for p, v in cls.assignments
-        ),
+        *(printer.assignment(path, value) for path, value in cls.assignments),
     ]
     parameters = [
         (
             each.name,
-            _PER_AXIS if each.per_axis else _INT,
+            _PER_AXIS if each.per_axis else ast.Name("bool" if each.is_flag else "int"),
             None if each.default is None else constant(each.default),
         )
         for each in cls.parameters
@@ -48,6 +54,17 @@ class _Printer:
     def __init__(self, names: Mapping[Any, str]) -> None:
         self.names = names
 
+    def assignment(self, path: Path, value: Any) -> ast.stmt:
+        if not isinstance(value, Repeat):
+            return ast.Assign([syntax.attribute(path)], self.value(value))
+        number = ast.FormattedValue(_plus(ast.Name("i"), value.first), -1)
+        name = ast.JoinedStr([constant(path[-1]), number])
+        function = ast.Attribute(syntax.attribute(path[:-1]), "add_module")
+        added = ast.Expr(call(function, name, self.value(value.item)))
+        return ast.For(
+            ast.Name("i"), call("range", self.value(value.count)), [added], []
+        )
+
     def value(self, value: Any) -> ast.expr:
         match value:
             case New(nn.ModuleList | nn.ParameterList as target, items):
@@ -58,11 +75,31 @@ class _Printer:
                 return call(qualified(target), ast.Dict(keys, values))
             case New():
                 return self._call(value)
+            case Repeat(item, 1):
+                return self.value(item)
             case Repeat(item, count):
-                loop = syntax.for_each("_", self.value(count))
+                grows = any(isinstance(size, Growing) for _, size in item.kwargs)
+                loop = syntax.for_each("i" if grows else "_", self.value(count))
                 return ast.GeneratorExp(self.value(item), loop)
-            case Size(parameter, times, over):
+            case Growing(start, step):
+                steps = ast.BinOp(self.value(step), ast.Mult(), ast.Name("i"))
+                return ast.BinOp(self.value(start), ast.Add(), steps)
+            case Maybe(flag, item):
+                absent = call(qualified(nn.Identity))
+                return ast.IfExp(self.value(flag), self.value(item), absent)
+            case Condition(pairs, negated):
+                op, both = (ast.NotEq(), ast.Or()) if negated else (ast.Eq(), ast.And())
+                tests: list[ast.expr] = [
+                    ast.Compare(self.value(a), [op], [self.value(b)]) for a, b in pairs
+                ]
+                return ast.BoolOp(both, tests) if tests[1:] else tests[0]
+            case Parameter(name):
+                return ast.Name(name)
+            case Size(parameter, times, over, count):
                 size: ast.expr = ast.Name(parameter.name)
+                if count:
+                    depth = _plus(self.value(count[0]), count[1])
+                    size = ast.BinOp(depth, ast.Mult(), size)
                 if times != 1:
                     size = ast.BinOp(constant(times), ast.Mult(), size)
                 return (
@@ -85,11 +122,11 @@ class _Printer:
         return found
 
     def listed(self, values: Sequence[New | Repeat]) -> ast.expr:
-        alone = len(values) == 1 and isinstance(values[0], Repeat)
+        alone = len(values) == 1 and getattr(values[0], "count", 1) != 1
         return self.value(values[0]) if alone else ast.List(self.items(values))
 
     def _call(self, new: New) -> ast.expr:
-        """Required arguments go by position, others by name, defaults not at all."""
+        """Required sizes go by position, others by name, defaults not at all."""
         usual: dict[str, Any] = {}
         if isinstance(new.target, ModuleClass):
             for each in new.target.parameters:
@@ -98,9 +135,13 @@ class _Printer:
             usual = defaults(new.target)
         args, given, kwargs = self.items(new.args), dict(new.kwargs), {}
         for key in (key for key in {**usual, **given} if key in given):
-            if usual.get(key) is _REQUIRED:
+            if usual.get(key) is _REQUIRED and key != "depth" and not kwargs:
                 args.append(self.value(given[key]))
             elif given[key] != usual.get(key, _REQUIRED):
                 kwargs[key] = self.value(given[key])
         name = self.names.get(new.target) or qualified(new.target)
         return syntax.call_with(name, args, kwargs)
+
+
+def _plus(tree: ast.expr, number: int) -> ast.expr:
+    return ast.BinOp(tree, ast.Add(), constant(number)) if number else tree

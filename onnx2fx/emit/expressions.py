@@ -107,6 +107,10 @@ class Renderer:
             return self._call(self._beside(args[0]), args[1:])
         if target is getattr:
             return ast.Attribute(self._beside(args[0]), str(args[1]))
+        if target is containers.children:
+            return syntax.call(ast.Attribute(self._beside(args[0]), "children"))
+        if target is containers.appended:
+            return ast.BinOp(self._beside(args[0]), ast.Add(), self._inner([args[1]]))
         if target is containers.absent:
             return ast.Constant(None)
         if target is containers.or_default:

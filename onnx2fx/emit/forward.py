@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.emit import syntax
+from onnx2fx.emit import syntax, writer
+from onnx2fx.emit.nesting import LINE_LENGTH
 from onnx2fx.emit.statements import print_graph
 from onnx2fx.emit.suite import Suite
 from onnx2fx.emit.variables import Suggestions, Variables
@@ -53,7 +54,7 @@ def _attempt(graph: fx.Graph, suite: Suite) -> ast.FunctionDef:
     keywords = [node for node in inputs if notes(node).keyword]
     variables.wanted.update((user, names[n]) for n in keywords for user in n.users)
     values = print_graph(suite, graph, inputs)
-    suite.emit(ast.Return(syntax.together(values)), graph.output_node())
+    suite.emit(_return(suite, syntax.together(values)), graph.output_node())
     parameters = [
         (
             names[n],
@@ -65,6 +66,17 @@ def _attempt(graph: fx.Graph, suite: Suite) -> ast.FunctionDef:
     outputs = tuple(map(info, results(graph)))
     returns = _annotation(outputs[0] if len(outputs) == 1 else Info(parts=outputs))
     return syntax.method("forward", parameters, returns, suite.body, len(keywords))
+
+
+def _return(suite: Suite, value: ast.expr) -> ast.stmt:
+    """`return x + h if self.residual else h`, for a last step that is optional."""
+    match suite.body[-1:], value:
+        case [ast.If(test, [ast.Assign([ast.Name(a)], new) as step], [])], ast.Name(b):
+            merged = ast.Return(ast.IfExp(test, new, value))
+            if a == b and suite.indent + len(writer.head(merged)) <= LINE_LENGTH:
+                suite.pending += suite.computes[suite.body.pop()] + suite.computes[step]
+                return merged
+    return ast.Return(value)
 
 
 def _annotation(known: Info) -> ast.expr:

@@ -13,7 +13,7 @@ from onnx2fx.emit.expressions import render
 from onnx2fx.emit.nesting import Statement, plan
 from onnx2fx.emit.suite import Suite, variable
 from onnx2fx.emit.syntax import call, names_in
-from onnx2fx.ir import control
+from onnx2fx.ir import containers, control
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import bodies, info, placeholders, results
 from onnx2fx.ir.notes import notes
@@ -91,6 +91,11 @@ def _branch(suite: Suite, statement: Statement) -> None:
     node, held = statement.node, dict(suite.variables.held)
     test = _simplified(suite.argument(node.args[0], node))
     captured = [_share_captures(suite, node, body) for body in bodies(node)]
+    for body, read in zip(bodies(node), captured, strict=True):
+        # A branch that passes a value on leaves it in its variable.
+        for result, target in zip(results(body), statement.targets, strict=False):
+            if target and read.get(result) in statement.dying:
+                suite.variables.wanted.setdefault(target[0], read[result])
     names = suite.name_targets(statement)
 
     def arm(index: int, indent: int = writer.INDENT) -> list[ast.stmt]:
@@ -154,6 +159,12 @@ def _loop(suite: Suite, statement: Statement) -> None:
     values = print_graph(inner, body, carried)
     proceed = _unless_true(values.pop(0)) if loop.conditional else None
     values, collected = values[: len(states)], values[len(states) :]
+    match values, results(body):
+        case [ast.BinOp(tensors, _, ast.List([item]))], [
+            fx.Node(target=containers.appended)
+        ]:
+            inner.emit(ast.Expr(call(ast.Attribute(tensors, "append"), item)))
+            values = [tensors]
 
     # A test can stand where it is needed if its variables don't change on the way.
     early, late = _is_steady(first, names, starts), _is_steady(proceed, states, values)
@@ -170,10 +181,11 @@ def _loop(suite: Suite, statement: Statement) -> None:
             before, names, starts = ast.Name(flag), [*names, flag], [*starts, first]
         else:
             after = ast.Name(flag)
-    only_collects = len(names) == len(lists) == 1 and not (inner.body or sources)
-    if only_collects and count and not (before or after):
+    only_collects = len(names) == len(lists) == 1 and not inner.body
+    target, trips = _trips(index, count, item_names, sources)
+    if only_collects and (count or sources) and not (before or after):
         suite.pending += inner.pending
-        listed = ast.ListComp(collected[0], syntax.for_each(index, count))
+        listed = ast.ListComp(collected[0], [ast.comprehension(target, trips, [], 0)])
         suite.emit(ast.Assign([ast.Name(lists[0])], listed))
     else:
         for name, item in zip(lists, collected, strict=True):
@@ -186,7 +198,6 @@ def _loop(suite: Suite, statement: Statement) -> None:
             test = _simplified(before) if before else ast.Constant(True)
             suite.emit(ast.While(test, inside or [ast.Pass()], []))
         else:
-            target, trips = _trips(index, count, item_names, sources)
             inside = [*_leave_unless(before), *inside] or [ast.Pass()]
             suite.emit(ast.For(target, trips, inside, []))
     suite.variables.release(set(statement.dying).difference(names))

@@ -39,6 +39,16 @@ def or_default(optional: Item | None, default: Item) -> Item:
     return default if optional is None else optional
 
 
+def appended(items: list[Item], item: Item) -> list[Item]:
+    """Prints as `append`, so it is only for a loop's own list."""
+    return [*items, item]
+
+
+def children(modules: Item) -> Item:
+    """The submodules of a module that names them, as in `layer1`, `layer2`, ..."""
+    return modules
+
+
 def is_vacant(node: fx.Node) -> bool:
     """Whether `node` holds no tensor, so that any shape is true of its tensors."""
     empty = node.target is absent or written_items(node) == []

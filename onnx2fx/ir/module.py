@@ -25,7 +25,11 @@ class Module:
     calls: list[Invocation] = field(default_factory=list)
     cls: ModuleClass | None = None
     sizes: dict[str, Any] = field(default_factory=dict)  # its constructor's arguments
-    constants: dict[str, int] = field(default_factory=dict)  # what `forward` reads
+    # The sizes and flags that `forward` reads.
+    constants: dict[str, int] = field(default_factory=dict)
+    # For each member that only some instances have: its flag, and the member or one
+    # like it. The other instances have an Identity.
+    optional: dict[str, tuple[str, Member]] = field(default_factory=dict)
 
     def at(self, path: Path) -> Module:
         """The submodule, which is added if it is missing."""
@@ -68,6 +72,14 @@ class Module:
     def indices(self) -> list[int]:
         return sorted(int(name) for name in self.members if name.isdigit())
 
+    @property
+    def item_names(self) -> list[str]:
+        """Its members in order, if all are numbered: `0`, `1` or `unit1`, `unit2`."""
+        stem = next(iter(self.members), "").rstrip("0123456789")
+        first = int(f"{stem}0" not in self.members) if stem else 0
+        names = [f"{stem}{first + number}" for number in range(len(self.members))]
+        return names if self.members.keys() == set(names) else []
+
 
 Member = Module | Layer | Stored
 
@@ -86,7 +98,7 @@ class ModuleClass:
     instances: list[Module]
     parameters: list[Parameter]
     items: list[New | Repeat]  # if it is a ModuleList or a Sequential
-    assignments: list[tuple[Path, New | Size]]
+    assignments: list[tuple[Path, Any]]  # a `Repeat` makes numbered members
     # Tensors to take a device or dtype from, when no variable has one.
     anchors: dict[torch.dtype, Path]
     name: str = ""
@@ -108,6 +120,7 @@ class Parameter:
     name: str
     default: int | None = None
     per_axis: bool = False  # it may be a tuple
+    is_flag: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +130,35 @@ class Size:
     parameter: Parameter
     times: int = 1
     over: int = 1
+    count: tuple[Parameter, int] | None = None  # it is also times `parameter + number`
+
+    def value(self, sizes: dict[str, Any]) -> Any:
+        times = sizes[self.count[0].name] + self.count[1] if self.count else 1
+        return times * self.times * sizes[self.parameter.name] // self.over
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A flag that follows from sizes: whether each pair is equal, or else not."""
+
+    pairs: tuple[tuple[Parameter, Parameter | int], ...]
+    negated: bool = False
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """`item if flag else nn.Identity()`."""
+
+    flag: Any
+    item: New
+
+
+@dataclass(frozen=True)
+class Growing:
+    """`start + step * i`, in the item of a `Repeat`."""
+
+    start: Any
+    step: Any
 
 
 @dataclass(frozen=True)
@@ -130,7 +172,8 @@ class New:
 
 @dataclass(frozen=True)
 class Repeat:
-    """`item for _ in range(count)`, among a container's items."""
+    """`item for i in range(count)`, among a container's items."""
 
     item: New
     count: Any
+    first: int = 0  # the number of the first, where they are named members

@@ -88,6 +88,16 @@ def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
             yield from all_nodes(body)
 
 
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """The copy shares its bodies."""
+    copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        noted = notes(node).copy()
+        copies[node] = create(copy, node.op, node.target, args, kwargs, noted)
+    return copy
+
+
 def replace(old: fx.Node, new: fx.Node) -> None:
     """Make every user of `old` use `new`, which has the same value."""
     old.replace_all_uses_with(new)

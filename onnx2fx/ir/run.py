@@ -91,8 +91,9 @@ class _Instance:
                     )
                     kwargs["bodies"].append(graph.create_node("get_attr", name))
             elif noted.type.is_module and node.op == "get_attr":
-                indices = self.module.at(noted.path).indices
-                paths = ((*noted.path, str(index)) for index in indices)
+                owner = self.module.at(noted.path)
+                names = [*map(str, owner.indices)] or owner.item_names
+                paths = ((*noted.path, name) for name in names)
                 items = [graph.create_node("get_attr", self._dotted(p)) for p in paths]
                 copies[node] = graph.call_function(list, (items,))
                 continue

@@ -42,6 +42,8 @@ def batch_norm(
     node: Node,
 ) -> list[Tensor]:
     operands = [mean, var, scale, bias]
+    if momentum == 1 and not is_training_norm(node):
+        momentum = 0.9  # PyTorch's `momentum=None`; as given, it would never update
     options = settings(
         eps=(epsilon, _TORCH_EPS), momentum=(round(1 - momentum, 7), 0.1)
     )

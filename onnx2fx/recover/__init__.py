@@ -12,6 +12,7 @@ from onnx2fx.recover.affine import make_affines
 from onnx2fx.recover.arguments import name_arguments
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
+from onnx2fx.recover.growing import lift_growing_joins
 from onnx2fx.recover.instances import make_layers
 from onnx2fx.recover.loops import return_tuples_whole, roll_loops
 from onnx2fx.recover.outline import outline
@@ -32,6 +33,7 @@ def recovery_passes(flat: bool) -> list[Pass]:
         Pass("find_model_dtype", find_model_dtype),
         Pass("name_outputs", name_outputs),
         Pass("propose_groups", propose_groups),
+        Pass("lift_growing_joins", lift_growing_joins),
         Pass("outline", partial(outline, flat=flat)),
         Pass("roll_loops", roll_loops),
         Pass("make_classes", make_classes),

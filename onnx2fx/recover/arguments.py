@@ -76,6 +76,7 @@ def _name_arguments(cls: ModuleClass, paths: Mapping[Stored, Path]) -> None:
         name = found.pop() if len(found) == 1 else None
         if not info(node).is_tensor:
             name = name or roles.describe(next(iter(given)))
+        name = notes(node).name or name
         names.append(name or ("x" if node is stream else _by_use(node)))
     counts, seen = Counter(names), Counter[str]()
     for node, name in zip(inputs, names, strict=True):

@@ -8,7 +8,7 @@ from torch import fx
 
 from onnx2fx.ir.identifiers import camel_case, identifier, singular
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.module import ModuleClass, New
+from onnx2fx.ir.module import Maybe, ModuleClass, New
 from onnx2fx.ir.nodes import op_name, placeholders
 from onnx2fx.ir.notes import Path
 from onnx2fx.ir.ops import Trait, has
@@ -174,7 +174,7 @@ def _features(cls: ModuleClass) -> list[str]:
     members = [
         path[0]
         for path, new in cls.assignments
-        if isinstance(new, New) and not path[0].isdigit()
+        if isinstance(new, New | Maybe) and not path[0].isdigit()
     ]
     activations = (n for n in cls.forward.nodes if has(n, Trait.ACTIVATION))
     return [*members, *map(op_name, activations)]

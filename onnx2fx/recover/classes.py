@@ -1,8 +1,7 @@
 """One class for each kind of module. Sizes that differ become its parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,16 +10,16 @@ from torch import fx
 from onnx2fx.ir import dims
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.module import Module, ModuleClass, New, Repeat, Size
+from onnx2fx.ir.module import Maybe, Module, ModuleClass, New, Repeat, Size
 from onnx2fx.ir.nodes import info, placeholders
-from onnx2fx.ir.notes import Notes, Path, create
+from onnx2fx.ir.notes import Notes, Path, create, notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
 from onnx2fx.recover import constructors, signature
+from onnx2fx.recover.constructors import Fill, filled
+from onnx2fx.recover.optional_steps import add_optional_steps
 from onnx2fx.recover.outline import merge_values
 from onnx2fx.recover.parameters import Hole, choose_parameters
-
-Fill = Callable[[Any, str], Any]  # from a size and what it is called
 
 _MIN_ITEMS = 12
 
@@ -30,10 +29,11 @@ def make_classes(program: Program) -> None:
     levels: defaultdict[int, list[Module]] = defaultdict(list)
     _height(program.root, levels)
     for height in sorted(levels):
-        alike: defaultdict[Hashable, list[_Template]] = defaultdict(list)
-        for template in map(_Template, levels[height]):
-            alike[template.form].append(template)
-        for templates in filter(_needs_a_class, alike.values()):
+        alike = _alike(levels[height])
+        variants = [[template.module for template in each] for each in alike]
+        if len(alike) > 1 and add_optional_steps(variants, program.class_names):
+            alike = _alike(levels[height])
+        for templates in filter(_needs_a_class, alike):
             _make_class(templates)
     order: dict[ModuleClass, None] = {}
     _visit(program.root.cls, order)
@@ -55,18 +55,21 @@ class _Template:
         assert module.forward
         self.module, self.graph = module, module.forward
         self.items, self.members = constructors.contents(module)
+        reads = self.graph.find_nodes(op="get_attr")
+        self.flags = [notes(node).path[0] for node in reads if info(node).host]
         self.holes: list[Hole] = []
-        constructor = self.filled(
-            lambda size, name: self.holes.append(Hole(name, size))
-        )
+        constructor = self.filled(self._note)
         for node in self.nodes:
-            signature.map_sizes(node, lambda size: self.holes.append(Hole("", size)))
+            signature.map_sizes(node, self._note)
         forward = (
             None
             if module.sequential
             else signature.of_graph(self.graph, without_sizes=True)
         )
         self.form = constructor, forward
+
+    def _note(self, size: Any, name: str) -> None:
+        self.holes.append(Hole(name, size))
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -75,9 +78,20 @@ class _Template:
 
     def filled(
         self, fill: Fill
-    ) -> tuple[tuple[New | Repeat, ...], tuple[tuple[Path, New], ...]]:
-        items = tuple(_filled(item, fill) for item in self.items)
-        return items, tuple((path, _filled(new, fill)) for path, new in self.members)
+    ) -> tuple[tuple[Any, ...], tuple[tuple[Path, Any], ...]]:
+        items = tuple(filled(item, fill) for item in self.items)
+        members = [(path, filled(new, fill)) for path, new in self.members]
+        flags = [
+            ((name,), fill(self.module.constants[name], name)) for name in self.flags
+        ]
+        return items, (*members, *flags)
+
+
+def _alike(modules: list[Module]) -> list[list[_Template]]:
+    found: defaultdict[Hashable, list[_Template]] = defaultdict(list)
+    for template in map(_Template, modules):
+        found[template.form].append(template)
+    return list(found.values())
 
 
 def _needs_a_class(templates: list[_Template]) -> bool:
@@ -88,18 +102,6 @@ def _needs_a_class(templates: list[_Template]) -> bool:
     return not first.module.sequential or (len(different) > 2 and written >= _MIN_ITEMS)
 
 
-def _filled(value: Any, fill: Fill, name: str = "size") -> Any:
-    if isinstance(value, Repeat):
-        return Repeat(_filled(value.item, fill), fill(value.count, "repeats"))
-    if isinstance(value, New):
-        args = tuple(_filled(arg, fill) for arg in value.args)
-        kwargs = tuple((key, _filled(arg, fill, key)) for key, arg in value.kwargs)
-        return replace(value, args=args, kwargs=kwargs)
-    numbers = value if isinstance(value, tuple) else (value,)
-    is_size = numbers and all(type(number) is int for number in numbers)
-    return fill(value, name) if is_size else value
-
-
 def _make_class(templates: list[_Template]) -> None:
     first, modules = templates[0], [template.module for template in templates]
     columns = [
@@ -108,15 +110,19 @@ def _make_class(templates: list[_Template]) -> None:
     ]
     taken = {path[0] for path, _ in first.members}
     readable = _argument_sizes(modules, first.graph)
-    parameters, fillings = choose_parameters(columns, readable, taken)
+    parameters, fillings = choose_parameters(
+        columns, readable, taken, first.module.constants
+    )
     remaining = iter(fillings)
     items, members = first.filled(lambda *_: next(remaining))
     if not first.module.sequential:
         merge_values([template.graph for template in templates])
     own_nodes = first.nodes
-    sizes = _Sizes(first.graph, {*taken, *(p.name for p in parameters)})
+    sizes = _Sizes(first.graph, {*taken, *first.flags, *(p.name for p in parameters)})
     for node in own_nodes:
-        node.args = signature.map_sizes(node, lambda _: sizes.fill(next(remaining)))
+        node.args, node.kwargs = signature.map_sizes(
+            node, lambda *_: sizes.fill(next(remaining))
+        )
     anchors, *others = map(constructors.anchors, modules)
     anchors = {d: p for d, p in anchors.items() if all(o.get(d) == p for o in others)}
     cls = ModuleClass(
@@ -126,8 +132,7 @@ def _make_class(templates: list[_Template]) -> None:
         module.cls = cls
         module.sizes = {p.name: values[index] for p, values in parameters.items()}
         for (name,), size in sizes.kept:
-            value = module.sizes[size.parameter.name]
-            module.constants[name] = value * size.times // size.over
+            module.constants[name] = size.value(module.sizes)
         if not module.sequential:
             module.forward = first.graph
 
@@ -182,7 +187,7 @@ class _Sizes:
 
 def _visit(value: Any, order: dict[ModuleClass, None]) -> None:
     """Add each class that `value` makes, after those that it uses."""
-    if isinstance(value, Repeat):
+    if isinstance(value, Repeat | Maybe):
         _visit(value.item, order)
     elif isinstance(value, New):
         for inner in (value.target, *value.args, *(v for _, v in value.kwargs)):

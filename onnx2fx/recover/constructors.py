@@ -3,33 +3,63 @@
 import inspect
 import itertools
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
+from onnx2fx.ir import containers
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.module import Member, Module, New, Repeat
+from onnx2fx.ir.module import Growing, Maybe, Member, Module, New, Repeat
 from onnx2fx.ir.nodes import all_nodes
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.reader.stored import Stored
 
+Fill = Callable[[Any, str], Any]  # from a size and what it is called
+
 _DICT_ATTRIBUTES = frozenset([*dir(nn.ModuleDict()), *dir(nn.ParameterDict())])
 
 
-def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, New]]]:
+def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]]:
     """A module's own items, and its assignments in the order of their first use."""
     assert module.forward
     order: dict[Path, int] = {}
     for path in (notes(node).path for node in all_nodes(module.forward)):
         for end in range(1, len(path) + 1):
             order.setdefault(path[:end], len(order))
-    writer = _Writer(order)
+    nodes = all_nodes(module.forward)
+    loops = [n.args[0] for n in nodes if n.target is containers.children]
+    writer = _Writer(order, {notes(n).path for n in loops if isinstance(n, fx.Node)})
     items = writer.items(module, ())
     writer.assign_named(module, ())
     return items, writer.assignments
+
+
+def form_of(member: Member) -> Hashable:
+    """How a member is built, but for its sizes."""
+    return filled(_Writer({}, set()).new(member, ()), lambda *_: None)
+
+
+def filled(value: Any, fill: Fill, name: str = "size") -> Any:
+    """`value` with `fill` of each size and flag in its place."""
+    match value:
+        case Repeat(item, count):
+            return replace(value, item=filled(item, fill), count=fill(count, "depth"))
+        case Growing(start, step):
+            return Growing(fill(start, name), fill(step, "growth"))
+        case Maybe((flag, is_set), item):
+            inner = fill if is_set else lambda _, name: fill(None, name)
+            return Maybe(fill(is_set, flag), filled(item, inner))
+        case New(_, args, kwargs):
+            args = tuple(filled(arg, fill) for arg in args)
+            kwargs = tuple((key, filled(arg, fill, key)) for key, arg in kwargs)
+            return replace(value, args=args, kwargs=kwargs)
+    numbers = value if isinstance(value, tuple) else (value,)
+    is_size = numbers and all(type(number) is int for number in numbers)
+    return fill(value, name) if is_size or type(value) is bool else value
 
 
 def anchors(module: Module) -> dict[torch.dtype, Path]:
@@ -52,28 +82,42 @@ def anchors(module: Module) -> dict[torch.dtype, Path]:
 @dataclass
 class _Writer:
     order: dict[Path, int]
-    assignments: list[tuple[Path, New]] = field(default_factory=list)
+    looped: set[Path]  # the modules whose named members a loop runs in turn
+    assignments: list[tuple[Path, Any]] = field(default_factory=list)
 
     def assign_named(self, module: Module, path: Path) -> None:
-        for name in self._names(module, path):
+        names = module.item_names if path in self.looped else self._names(module, path)
+        if path in self.looped:
+            made = [self.new(module.members[name], (*path, name)) for name in names]
+            if run := _run_of(made):
+                stem = names[0].rstrip("01")
+                run = replace(run, first=int(names[0][-1]))
+                return self.assignments.append(((*path, stem), run))
+        for name in names:
             position = len(self.assignments)
-            new = self._new(module.members[name], (*path, name))
+            flag, member = module.optional.get(name, ("", module.members[name]))
+            new: Any = self.new(member, (*path, name))
+            new = Maybe((flag, module.constants[flag]), new) if flag else new
             self.assignments.insert(position, ((*path, name), new))
 
     def items(self, module: Module, path: Path) -> list[New | Repeat]:
         """An Identity fills each index that was lost, so that the rest keep theirs."""
         made = [
-            self._new(module.members[name], (*path, name))
+            self.new(module.members[name], (*path, name))
             if name in module.members
             else New(nn.Identity)
             for name in map(str, range(max(module.indices, default=-1) + 1))
         ]
+        if run := _run_of(made):
+            return [run]
         kinds = Counter(new.target for new in made)
         items: list[New | Repeat] = []
         for new, run in itertools.groupby(made):
             count = len(list(run))
             # A short run among its own kind is a coincidence that others may lack.
-            is_run = count > 3 or 1 < count == kinds[new.target]
+            is_run = count > 3 or (
+                1 < count == kinds[new.target] and not module.forward
+            )
             items += [Repeat(new, count)] if is_run else [new] * count
         return items
 
@@ -83,16 +127,17 @@ class _Writer:
             names, key=lambda n: (self.order.get((*path, n), len(self.order)), n)
         )
 
-    def _new(self, module: Member, path: Path) -> New:
+    def new(self, module: Member, path: Path) -> New:
         if isinstance(module, Stored):
             return _new_tensor(module)
         if isinstance(module, Layer):
             return _new_layer(module)
         if module.cls:
             return New(module.cls, (), tuple(module.sizes.items()))
-        if (kind := container_class(module)) is nn.ModuleDict:
+        kind = nn.Module if path in self.looped else container_class(module)
+        if kind is nn.ModuleDict:
             names = self._names(module, path)
-            entries = [(n, self._new(module.members[n], (*path, n))) for n in names]
+            entries = [(n, self.new(module.members[n], (*path, n))) for n in names]
             return New(nn.ModuleDict, (), tuple(entries))
         new = New(kind, (*self.items(module, path),))
         self.assign_named(module, path)
@@ -107,6 +152,26 @@ def container_class(module: Module) -> type[nn.Module]:
         return nn.Sequential if module.sequential else kind
     plain = tensors or _DICT_ATTRIBUTES & module.members.keys()
     return nn.Module if plain else nn.ModuleDict
+
+
+def _run_of(made: list[New]) -> Repeat | None:
+    """If the items are all equal, or a size grows by one step from each to the next."""
+    if len(set(made)) == 1:
+        return Repeat(made[0], len(made))
+    if (
+        len(made) < 4
+        or len({(new.target, new.args, len(new.kwargs)) for new in made}) > 1
+    ):
+        return None
+    kwargs = []
+    for column in zip(*(new.kwargs for new in made), strict=True):
+        (key, start), (_, second) = column[:2]
+        step = second - start if type(start) is type(second) is int else 0
+        line = [(key, start + step * i if step else start) for i in range(len(made))]
+        if step < 0 or list(column) != line:
+            return None
+        kwargs.append((key, Growing(start, step) if step else start))
+    return Repeat(replace(made[0], kwargs=tuple(kwargs)), len(made))
 
 
 def _new_tensor(data: Stored) -> New:

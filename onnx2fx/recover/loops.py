@@ -1,40 +1,71 @@
 """Chains of calls become one call of a Sequential, or a loop."""
 
 import operator
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import fx
 
-from onnx2fx.ir import control, dims
 from onnx2fx.ir.builder import Builder, active
-from onnx2fx.ir.identifiers import identifier, singular, snake_case
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.module import Module
-from onnx2fx.ir.nodes import info, op_name, placeholders, results
+from onnx2fx.ir.nodes import (
+    all_graphs,
+    all_nodes,
+    copy_graph,
+    info,
+    op_name,
+    placeholders,
+    results,
+)
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.ir.program import Program
+from onnx2fx.recover import loop_nodes, signature
+from onnx2fx.recover.growing import pass_lists_whole, roll_growing
 from onnx2fx.recover.layers import as_stateless_layer
+from onnx2fx.recover.loop_nodes import MODULES, add, add_branch, add_loop
+from onnx2fx.recover.parallel import roll_parallel
 
 _MIN_TRIPS = 3  # two calls are shorter than a loop over them
-_MODULES = Info(containers=("sequence",), is_module=True)
-
-# Adds one trip's calls to the active graph, from its number, stream and module.
-Trip = Callable[[fx.Node, fx.Node, fx.Node | None], fx.Node]
 
 
 def roll_loops(program: Program) -> None:
-    for path, module in reversed(list(program.root.modules())):
-        if (graph := module.forward) and not (path and _become_sequential(module)):
-            with Builder(graph).activate():
-                for chain in _chains(graph, alike=False):
-                    _roll_alternating(chain, module)
-                for chain in _chains(graph, alike=True):
-                    _roll_chain(chain, module)
+    modules = [m for _, m in program.root.modules() if m.forward]
+    graphs = {m: m.forward for m in modules if m.forward and not _become_sequential(m)}
+    # A list of one or two is rolled too, if that makes its module like a longer one.
+    alike: defaultdict[Hashable, dict[Module, fx.Graph]] = defaultdict(dict)
+    for module, graph in graphs.items():
+        paths = (notes(node).path for node in graph.find_nodes(op="call_module"))
+        if module.path and any(path[-1][-1].isdigit() for path in paths):
+            _roll(rolled := copy_graph(graph), module, least=1)
+            alike[signature.of_graph(rolled, without_sizes=True)][module] = rolled
+    for copies in alike.values():
+        if len({len(graphs[module].nodes) for module in copies}) > 1:
+            graphs |= copies
+    for module, forward in graphs.items():
+        module.forward = forward
+        for graph in list(all_graphs(module.forward)):
+            _roll(graph, module, _MIN_TRIPS)
+        pass_lists_whole(module)
+        for node in all_nodes(module.forward):
+            called = node.op == "call_module" and module.find(notes(node).path)
+            if isinstance(called, Module) and not called.forward:
+                called.sequential = True
+
+
+def _roll(graph: fx.Graph, module: Module, least: int) -> None:
+    with Builder(graph).activate():
+        roll_growing(graph, module, least)
+        for chain in _chains(graph, alike=False):
+            if len(chain) > _MIN_TRIPS:
+                _roll_alternating(chain, module)
+        for chain in _chains(graph, alike=True):
+            _roll_chain(chain, module, least)
+        roll_parallel(graph, module)
 
 
 def return_tuples_whole(program: Program) -> None:
@@ -56,6 +87,8 @@ def _become_sequential(module: Module) -> bool:
     """A module that only runs its items in turn needs no class."""
     graph, indices = module.forward, module.indices
     assert graph
+    if not module.path:
+        return False
     nodes = [node for node in graph.nodes if node.op != "output"]
     if len(placeholders(graph)) != 1 or results(graph) != (nodes[-1],):
         return False
@@ -92,7 +125,7 @@ def _chains(graph: fx.Graph, alike: bool) -> Iterator[list[fx.Node]]:
         before = next((n for n in ends if _continues(chains[n], node, alike)), None)
         chains[node] = chains.pop(before) if before else []
         chains[node].append(node)
-    return (chain for chain in chains.values() if len(chain) > 1)
+    return iter(chains.values())
 
 
 def _continues(chain: list[fx.Node], node: fx.Node, alike: bool) -> bool:
@@ -115,13 +148,17 @@ def _continues(chain: list[fx.Node], node: fx.Node, alike: bool) -> bool:
     return info(node).parts is None and (same or not alike)
 
 
+def _carried(chain: list[fx.Node]) -> int:
+    return chain[1].args.index(chain[0]) if chain[1:] else 0
+
+
 def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
     return call.args[:carried] + call.args[carried + 1 :]
 
 
 def _roll_alternating(chain: list[fx.Node], module: Module) -> None:
     """Every n-th layer takes other arguments, as with global and local attention."""
-    path, carried = notes(chain[0]).path[:-1], chain[1].args.index(chain[0])
+    path, carried = notes(chain[0]).path[:-1], _carried(chain)
     names = [str(index) for index in range(len(chain))]
     others = [_others(call, carried) for call in chain]
     if [notes(call).path[-1] for call in chain] != names or len(set(others)) != 2:
@@ -134,42 +171,40 @@ def _roll_alternating(chain: list[fx.Node], module: Module) -> None:
     if [first, *later] != list(range(first % period, len(chain), period)):
         return
 
-    def trip(index: fx.Node, x: fx.Node, item: fx.Node | None) -> fx.Node:
-        rest = _add(operator.mod, (index, period), _counter())
-        test = _add(operator.eq, (rest, first), Info(torch.bool, (), host=True))
-        arms = [Builder(fx.Graph(), active()) for _ in range(2)]
-        for arm, args in zip(arms, (rare, usual), strict=True):
-            with arm.activate():
-                like = chain[others.index(args)]
-                arm.graph.output((_call_like(like, carried, x, item),))
-        captures = (list(arm.captures) for arm in arms)
-        return _control(control.branch, (test, *captures), arms, info(x))
+    def trip(index: fx.Node, x: fx.Node, item: fx.Node) -> fx.Node:
+        rest = add(operator.mod, (index, period), loop_nodes.counter())
+        test = add(operator.eq, (rest, first), Info(torch.bool, (), host=True))
+        calls = (chain[others.index(args)] for args in (rare, usual))
+        then, otherwise = (partial(_call_like, c, carried, x, item) for c in calls)
+        return add_branch(test, then, otherwise)
 
     _replace_with_loop(chain, trip, path)
 
 
-def _roll_chain(chain: list[fx.Node], module: Module) -> None:
-    path, carried = notes(chain[0]).path, chain[1].args.index(chain[0])
+def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:
+    path, carried = notes(chain[0]).path, _carried(chain)
 
     def roll(calls: list[fx.Node], container: Path | None, part: Any = None) -> None:
-        def trip(_: fx.Node, x: fx.Node, item: fx.Node | None) -> fx.Node:
+        def trip(_: fx.Node, x: fx.Node, item: fx.Node | None = None) -> fx.Node:
             return _call_like(calls[0], carried, x, item)
 
         _replace_with_loop(calls, trip, container, part)
 
-    if path == notes(chain[1]).path:
+    if chain[1:] and path == notes(chain[1]).path:
         return roll(chain, None) if len(chain) >= _MIN_TRIPS else None
+    streams = chain[0].args and info(chain[0]).is_tensor
+    if not (path[-1].isdigit() and streams) or len(chain) < min(least, 2):
+        return
     container = module.at(path[:-1])
     present, indices = container.indices, [int(notes(n).path[-1]) for n in chain]
     only_items = len(present) == len(container.members)
     whole = only_items and indices == present
     if whole and len(chain[0].args) == 1 and not container.forward:
-        container.sequential = True
         with chain[-1].graph.inserting_before(chain[-1]):
             call = active().add("call_module", "module", chain[0].args, known=Info())
         notes(call).path = path[:-1]
         _replace(chain, call)
-    elif whole and indices[-1] < len(chain) and (path[1:] or len(chain) >= _MIN_TRIPS):
+    elif whole and indices[-1] < len(chain) and (path[1:] or len(chain) >= least):
         roll(chain, path[:-1])
     elif only_items and not container.forward:
         start = 0
@@ -183,27 +218,22 @@ def _roll_chain(chain: list[fx.Node], module: Module) -> None:
 
 
 def _replace_with_loop(
-    chain: list[fx.Node], trip: Trip, container: Path | None, part: Any = None
+    chain: list[fx.Node],
+    trip: Callable[..., fx.Node],
+    container: Path | None,
+    part: Any = None,
 ) -> None:
     """Loop over a `part` of the `container`; with none, over the number of calls."""
-    start, last = chain[0].args[chain[1].args.index(chain[0])], chain[-1]
+    start, last = chain[0].args[_carried(chain)], chain[-1]
     assert isinstance(start, fx.Node)
     with last.graph.inserting_before(last):
-        body, zipped, item = Builder(fx.Graph(), active()), [], None
-        index, x = body.placeholder(_counter()), body.placeholder(info(last))
-        notes(index).name = "i"
-        if container is not None:
-            zipped = [active().add("get_attr", "module", known=_MODULES)]
-            notes(zipped[0]).path = container
-            if part:
-                zipped = [_add(operator.getitem, (zipped[0], part), _MODULES)]
-            item = body.placeholder(Info(is_module=True))
-            notes(item).name = _item_name(container)
-        with body.activate():
-            body.graph.output((trip(index, x, item),))
-        trips = None if zipped else len(chain)
-        args = trips, False, [start], 0, zipped, list(body.captures)
-        result = _control(control.loop, args, [body], info(last))
+        if container is None:
+            result = add_loop(trip, start, [], info(last), len(chain))
+        else:
+            items = loop_nodes.read_items(container)
+            items = add(operator.getitem, (items, part), MODULES) if part else items
+            zipped = items, Info(is_module=True), loop_nodes.item_name(container)
+            result = add_loop(trip, start, [zipped], info(last))
     notes(result.all_input_nodes[0]).maker = notes(last).path
     _replace(chain, result)
 
@@ -213,34 +243,10 @@ def _call_like(
 ) -> fx.Node:
     args = (*call.args[:carried], x, *call.args[carried + 1 :])
     if item:
-        return _add(operator.call, (item, *args), info(call))
+        return add(operator.call, (item, *args), info(call))
     node = active().add("call_module", "module", args, known=info(call))
     notes(node).path = notes(call).path
     return node
-
-
-def _control(
-    target: Any, args: tuple[Any, ...], bodies: Sequence[Builder], known: Info
-) -> fx.Node:
-    node = _add(target, args, Info(parts=(known,)))
-    notes(node).bodies = tuple(body.graph for body in bodies)
-    return _add(operator.getitem, (node, 0), known)
-
-
-def _add(target: Any, args: tuple[Any, ...], known: Info) -> fx.Node:
-    return active().add("call_function", target, args, known=known)
-
-
-def _counter() -> Info:
-    return Info(torch.int64, (), host=True, value=dims.fresh())
-
-
-def _item_name(container: Path) -> str:
-    """`block` for an item of `down_blocks`."""
-    name = container[-1] if container else ""
-    word = singular(snake_case(name)).rpartition("_")[2]
-    named = re.fullmatch(r"[a-z]{3,}", word) and not name.endswith(word)
-    return identifier(word) if named else "layer"
 
 
 def _replace(chain: list[fx.Node], node: fx.Node) -> None:

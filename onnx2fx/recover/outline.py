@@ -25,7 +25,7 @@ from onnx2fx.ir.nodes import (
     stored,
 )
 from onnx2fx.ir.notes import Notes, Path, Scope, create, notes
-from onnx2fx.ir.program import Program, Record
+from onnx2fx.ir.program import Program
 from onnx2fx.recover import roles, signature
 from onnx2fx.recover.arguments import name_shared_values, order_arguments
 from onnx2fx.recover.dataflow import Dataflow, depth_first, members, reorder
@@ -84,10 +84,7 @@ class _Region:
 class _Outliner:
     def __init__(self, program: Program, layers: PathTable) -> None:
         self.graph, self.layers = program.graph, layers
-        self.graphs = all_graphs(self.graph)
-        if program.record is not Record.NONE:
-            self.graphs = iter([self.graph])
-        self.flows = {graph: Dataflow(graph) for graph in self.graphs}
+        self.flows = {graph: Dataflow(graph) for graph in all_graphs(self.graph)}
         self.dissolved: set[Path] = set()
 
     def attempt(self) -> set[Path]:

@@ -1,12 +1,15 @@
 """Chooses a class's constructor parameters from the sizes of its instances."""
 
-from collections.abc import Collection, Mapping
+import operator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import repeat
 from typing import Any
 
 from onnx2fx.ir.identifiers import unique
-from onnx2fx.ir.module import Parameter, Size
+from onnx2fx.ir.module import Condition, Parameter, Size
 from onnx2fx.recover.paths import MODULE_ATTRIBUTES
 
 Column = tuple[Any, ...]  # one size, in each instance
@@ -18,7 +21,8 @@ _SETTINGS = {
     "padding": 0,
     "output_padding": 0,
     "dilation": 1,
-    "repeats": None,
+    "depth": None,
+    "growth": None,
     "num_groups": None,
     "spatial_dims": 2,
     "num_embeddings": None,
@@ -34,34 +38,56 @@ class Hole:
     @property
     def role(self) -> str:
         name = self.name.rstrip("0123456789")
+        if any(type(value) is bool for value in self.values):
+            return self.name
         return name if name in _DEFAULTS else "width"
+
+    @property
+    def values(self) -> list[Any]:
+        """Those of a column. An instance that lacks an optional member has None."""
+        return [value for value in self.value if value is not None]
 
 
 def choose_parameters(
-    holes: list[Hole], readable: Mapping[Column, Any], taken: Collection[str]
+    holes: list[Hole],
+    readable: Mapping[Column, Any],
+    taken: Collection[str],
+    own_flags: Collection[str],
 ) -> tuple[dict[Parameter, Column], list[Any]]:
     """The parameters with their values, and what to write in each hole.
 
     That is its one value, a `Size`, or (in `forward`) an entry of `readable`.
     """
-    varying = [hole for hole in holes if len(set(hole.value)) > 1]
+    whole = [hole for hole in holes if None not in hole.value]
+    varying = [hole for hole in whole if len(set(hole.value)) > 1]
     chooser = _Chooser({*taken, *MODULE_ATTRIBUTES})
-    widths = [hole for hole in holes if hole.name and hole.role == "width"]
+    widths = [hole for hole in whole if hole.name and hole.role == "width"]
     outputs = [hole for hole in widths if not hole.name.startswith("in_")]
     if widths:
         chooser.add_ends(widths[0], (outputs or widths)[-1], varying)
-    fillings = []
-    for hole in holes:
-        if len(set(hole.value)) == 1:
-            fillings.append(hole.value[0])
+    found: dict[Hole, Any] = {}
+    # Widths may follow from a depth, and flags from any size.
+    for hole in sorted(dict.fromkeys(holes), key=_turn):
+        varies = len(set(hole.values)) > 1
+        if not varies and not (None in hole.value and hole.role == "width"):
+            found[hole] = hole.values[0]
         elif not hole.name and hole.value in readable:
-            fillings.append(readable[hole.value])
+            found[hole] = readable[hole.value]
+        elif derived := chooser.derive(hole):
+            found[hole] = derived
+        elif hole.name in own_flags and (condition := chooser.condition(hole)):
+            found[hole] = condition
         else:
-            fillings.append(chooser.derive(hole) or Size(chooser.add(hole)))
+            found[hole] = Size(chooser.add(hole)) if varies else hole.values[0]
+    fillings = [found[hole] for hole in holes]
     ordered = sorted(chooser.holes, key=lambda parameter: parameter.default is not None)
     return {
         parameter: chooser.holes[parameter].value for parameter in ordered
     }, fillings
+
+
+def _turn(hole: Hole) -> tuple[bool, bool, bool]:
+    return type(hole.values[0]) is bool, None in hole.value, hole.role != "depth"
 
 
 class _Chooser:
@@ -87,34 +113,76 @@ class _Chooser:
             width = f"hidden_{self.unit}" if hole.name else "size"
             name = width if hole.role == "width" else hole.role
         parameter = Parameter(unique(name, self.taken))
+        [(usual, _)] = Counter(hole.values).most_common(1)
+        if type(usual) is bool:
+            parameter.is_flag, parameter.default = True, usual
+        elif None in hole.value:
+            parameter.default = usual if isinstance(usual, int) else None
+        hole = Hole(hole.name, tuple(usual if v is None else v for v in hole.value))
         parameter.per_axis = not all(isinstance(value, int) for value in hole.value)
-        if _DEFAULTS.get(hole.role) in hole.value:
+        if not parameter.is_flag and _DEFAULTS.get(hole.role) in hole.value:
             parameter.default = _DEFAULTS[hole.role]
         self.taken.add(parameter.name)
         self.holes[parameter] = hole
         return parameter
 
     def derive(self, hole: Hole) -> Size | None:
-        """The simplest way to get `hole` from a parameter, in every instance."""
+        """The simplest way to get `hole` from the parameters, in every instance."""
         found = []
         for parameter, base in self.holes.items():
-            related = hole.role == base.role or (hole.role, base.role) == (
-                "groups",
-                "width",
-            )
-            if related and hole.value == base.value:
+            roles = hole.role, base.role
+            related = hole.role == base.role or roles == ("groups", "width")
+            own, given = hole.values, _where(hole, base.value)
+            if related and own == given:
                 return Size(parameter)
-            if (
-                not all(type(v) is int for v in (*hole.value, *base.value))
-                or 0 in base.value
-            ):
+            if not all(type(v) is int for v in (*own, *given)) or 0 in given:
                 continue
-            halves = hole.value == tuple(value // 2 for value in base.value)
-            if halves and (hole.role, base.role) == ("padding", "kernel_size"):
+            if roles == ("padding", "kernel_size") and own == [v // 2 for v in given]:
                 return Size(parameter, over=2)
-            ratios = set(map(Fraction, hole.value, base.value))
-            if related and base.role == "width" and len(ratios) == 1:
-                times, over = ratios.pop().as_integer_ratio()
-                if times > 0 and (min(times, over) == 1 or max(times, over) <= 8):
-                    found.append(Size(parameter, times, over))
-        return min(reversed(found), key=lambda s: min(s.times, s.over), default=None)
+            if related and base.role == "width":
+                for count, factors in self._factors(hole):
+                    ratios = set(map(Fraction, own, map(operator.mul, given, factors)))
+                    times, over = min(ratios).as_integer_ratio()
+                    simple = min(times, over) == 1 or max(times, over) <= 8
+                    if len(ratios) == 1 and times > 0 and simple:
+                        found.append(Size(parameter, times, over, count))
+        return min(
+            reversed(found),
+            key=lambda s: (bool(s.count), min(s.times, s.over)),
+            default=None,
+        )
+
+    def condition(self, flag: Hole) -> Condition | None:
+        found = (c for c, holds in self._conditions() if tuple(holds) == flag.value)
+        return next(found, None)
+
+    def _factors(self, hole: Hole) -> Iterator[tuple[Any, list[int]]]:
+        """A join of all a list's results is as wide as `depth` and a few more."""
+        yield None, [1] * len(hole.values)
+        for parameter, base in self.holes.items():
+            for more in range(4) if base.role == "depth" else ():
+                yield (parameter, more), [n + more for n in _where(hole, base.value)]
+
+    def _conditions(self) -> Iterator[tuple[Condition, list[bool]]]:
+        """What a residual sum or a padding usually depends on."""
+        named = {parameter.name: parameter for parameter in self.holes}
+        ends = named.get(f"in_{self.unit}"), named.get(f"out_{self.unit}")
+        tests: list[tuple[Any, Any]] = [ends] if all(ends) else []
+        tests += [(named["stride"], 1)] if "stride" in named else []
+        for pairs in (
+            [*([test] for test in tests), tests][: 2 * len(tests) - 1] if tests else ()
+        ):
+            columns = (
+                map(operator.eq, self.holes[a].value, self._column(b)) for a, b in pairs
+            )
+            holds = list(map(all, zip(*columns, strict=False)))
+            yield Condition(tuple(pairs)), holds
+            yield Condition(tuple(pairs), negated=True), [not each for each in holds]
+
+    def _column(self, size: Parameter | int) -> Iterable[Any]:
+        return repeat(size) if isinstance(size, int) else self.holes[size].value
+
+
+def _where(hole: Hole, column: Iterable[Any]) -> list[Any]:
+    """The `column`'s values for the instances that have the `hole`."""
+    return [v for v, own in zip(column, hole.value, strict=True) if own is not None]

@@ -75,7 +75,7 @@ def describe(node: fx.Node) -> str:
     if known.host:
         return str(notes(node).role or _host_name(node))
     if "sequence" in known.containers:
-        return "tensors"
+        return notes(node).role or "tensors"
     if known.containers:
         return "optional"
     if known.parts is not None:

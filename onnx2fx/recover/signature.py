@@ -10,9 +10,17 @@ from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 
 
-def map_sizes(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any, ...]:
-    """The node's arguments, with `function` of each size in its place."""
+def map_sizes(
+    node: fx.Node, function: Callable[[int, str], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The node's arguments, with `function(size, keyword)` in place of each size."""
+    kwargs: dict[str, Any] = dict(node.kwargs)
+    if has(node, Trait.CONVOLUTION) and type(kwargs.get("stride")) is int:
+        kwargs["stride"] = function(kwargs["stride"], "stride")
+    return _map_positional(node, lambda size: function(size, "")), kwargs
 
+
+def _map_positional(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any, ...]:
     def on_size(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple)(map(on_size, value))
@@ -42,7 +50,7 @@ def of_graph(graph: fx.Graph, without_sizes: bool = False) -> Hashable:
 
 def of_node(
     node: fx.Node, operand: Callable[[fx.Node], Hashable], without_sizes: bool
-) -> Hashable:
+) -> tuple[Hashable, ...]:
     def encode(value: Any) -> Hashable:
         if isinstance(value, fx.Node):
             return fx.Node, operand(value)
@@ -54,7 +62,9 @@ def of_node(
         return repr(value)
 
     known = info(node)
-    args = map_sizes(node, lambda _: "size") if without_sizes else node.args
+    args, kwargs = node.args, node.kwargs
+    if without_sizes:
+        args, kwargs = map_sizes(node, lambda *_: "size")
     shows_rank = has(node, Trait.PERMUTE) or any(
         op_name(user) == "size" for user in node.users
     )
@@ -62,10 +72,10 @@ def of_node(
         node.op,
         node.target if node.op in ("call_function", "call_method") else None,
         encode(args),
-        encode(sorted(node.kwargs.items())),
+        encode(sorted(kwargs.items())),
         notes(node).path,
         (known.dtype, known.host, known.containers, len(known.parts or ())),
-        known.rank if shows_rank else None,
         known.pinned,
         tuple(map(of_graph, bodies(node))),
+        known.rank if shows_rank else None,
     )
