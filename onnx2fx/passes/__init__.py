@@ -1,5 +1,7 @@
 """Stage 3: the passes over the FX graph, in order."""
 
+from torch import fx
+
 from onnx2fx.ir.nodes import remove_dead_code
 from onnx2fx.options import Options
 from onnx2fx.passes.broadcasting import spell_out_broadcasts
@@ -14,12 +16,20 @@ from onnx2fx.passes.fuse import (
     linear,
     norms,
 )
+from onnx2fx.passes.layout import choose_layouts
 from onnx2fx.passes.numerics import allow_other_dtypes
 from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
 from onnx2fx.passes.numerics.spectrum_angles import guard_phases
 from onnx2fx.passes.runner import Pass, each_graph
 from onnx2fx.passes.sharing import separate_stored, share_subexpressions
-from onnx2fx.passes.simplify import elementwise, indexing, ranges, reductions, views
+from onnx2fx.passes.simplify import (
+    chains,
+    elementwise,
+    indexing,
+    ranges,
+    reductions,
+    views,
+)
 from onnx2fx.passes.weights import adopt_layouts
 
 SIMPLIFY = Rules(
@@ -37,6 +47,14 @@ FUSE_LATER = Rules(
     biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, FUSE
 )
 FINISH = Rules(linear.LEFTOVERS, elementwise.LATER, ranges.LATER)
+AFTER_LAYOUT = Rules(FUSE_LATER, chains.RULES)
+
+
+def _lay_out(graph: fx.Graph) -> None:
+    """After the fusions, which look for an exporter's own permutes. More may follow."""
+    chains.RULES.apply(graph)
+    if choose_layouts(graph):
+        AFTER_LAYOUT.apply(graph)
 
 
 def passes(options: Options) -> list[Pass]:
@@ -50,6 +68,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("fuse", each_graph(FUSE.apply)),
         Pass("fuse_later", each_graph(FUSE_LATER.apply)),
         Pass("remove_dead_code", lambda program: remove_dead_code(program.graph)),
+        Pass("choose_layouts", each_graph(_lay_out)),
         Pass("adopt_layouts", lambda program: adopt_layouts(program.graph)),
         Pass("finish", each_graph(FINISH.apply)),
         Pass("guard_phases", each_graph(guard_phases)),

@@ -104,6 +104,12 @@ def same_module(a: fx.Node, b: fx.Node) -> bool:
     return (first.indices if first else ()) == (second.indices if second else ())
 
 
+def module_of(node: fx.Node) -> str:
+    """The PyTorch module that the file puts a node in; empty if it names none."""
+    origin = notes(node).origin
+    return origin.module if origin else ""
+
+
 def substitute(old: fx.Node, new: fx.Node) -> None:
     """Replace `old`, and erase it with all that only it needed."""
     replace(old, new)

@@ -46,7 +46,7 @@ def per_feature(
 def adopt_layouts(graph: fx.Graph) -> None:
     """Move into a weight's recipe the views and casts that all its uses share.
 
-    Only a layer's weight changes its layout: any other keeps the checkpoint's.
+    A weight that the file named keeps the checkpoint's layout, unless it is a layer's.
     """
     uses: defaultdict[Stored, list[list[fx.Node]]] = defaultdict(list)
     for node in all_nodes(graph):
@@ -67,12 +67,14 @@ def adopt_layouts(graph: fx.Graph) -> None:
 def _chains(start: fx.Node) -> list[list[fx.Node]]:
     """For each use of a stored tensor, the views before it that may be absorbed."""
     chains, pending = [], [(start, list[fx.Node]())]
+    unnamed = (data := stored(start)) and data.may_change_layout
     while pending:
         node, chain = pending.pop()
         for user in node.users:
+            is_weight = has(user, Trait.LAYER) and user.args[0] is not node
             if _view(user):
                 pending.append((user, [*chain, user]))
-            elif has(user, Trait.LAYER) and user.args[0] is not node:
+            elif is_weight or (unnamed and has(user, Trait.BROADCASTS)):
                 chains.append(chain)
             else:
                 chains.append([n for n in chain[:1] if op_name(n) == "to"])

@@ -60,6 +60,12 @@ class Node:
         scopes = self.metadata.get("pkg.torch.onnx.name_scopes", "").rpartition(",")[0]
         return tuple(re.findall(r"\.(\d+)", scopes or self.name.rpartition("/")[0]))
 
+    @cached_property
+    def module(self) -> str:
+        """Equal for the nodes of one PyTorch module; empty if the file names none."""
+        scopes = self.metadata.get("pkg.torch.onnx.name_scopes", "").rpartition(",")[0]
+        return scopes or self.name.rpartition("/")[0] * self.name.startswith("/")
+
     def __str__(self) -> str:
         return f"node {self.label!r} ({repr(self.op)[1:-1]}, opset {self.opset})"
 

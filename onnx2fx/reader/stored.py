@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,11 @@ from onnx2fx.reader.recipes import (
     Reshape,
     Slice,
     Source,
+)
+
+_DOTTED = re.compile(r"\w+(\.\w+)+")
+_MADE_UP = re.compile(
+    r"(val|const(ant)?|tensor|scalar)(_\w*)?\d*|_\w*|\w+_\d+|.\d*", re.I
 )
 
 
@@ -60,6 +66,19 @@ class Stored:
     def foldable(self) -> bool:
         """Whether its values may be baked into the code, or into another tensor."""
         return not (self.learned or self.is_buffer)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether its name still says where it was in the source model."""
+        if _DOTTED.fullmatch(self.name):
+            return not self.name.replace(".", "").isdigit()
+        plain = self.name.isidentifier() and not _MADE_UP.fullmatch(self.name)
+        return plain and self.initializer
+
+    @property
+    def may_change_layout(self) -> bool:
+        """Whether it is a weight that no checkpoint has a shape for."""
+        return self.learned and self.dtype.is_floating_point and not self.is_named
 
     @property
     def root(self) -> Stored:

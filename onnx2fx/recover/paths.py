@@ -14,10 +14,6 @@ MAX_DEPTH = 32
 MODULE_ATTRIBUTES = frozenset(dir(nn.ModuleList()))
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,2}")
-_DOTTED = re.compile(r"\w+(\.\w+)+")
-_MADE_UP = re.compile(
-    r"(val|const(ant)?|tensor|scalar)(_\w*)?\d*|_\w*|\w+_\d+|.\d*", re.I
-)
 
 Item = TypeVar("Item")
 
@@ -36,11 +32,7 @@ def parse(dotted: str) -> Path:
 
 def original_path(stored: Stored) -> Path | None:
     """Where the tensor was in the source model, if its name still says so."""
-    name = stored.name
-    if _DOTTED.fullmatch(name):
-        return parse(name) if not name.replace(".", "").isdigit() else None
-    plain = name.isidentifier() and not _MADE_UP.fullmatch(name)
-    return parse(name) if plain and stored.initializer else None
+    return parse(stored.name) if stored.is_named else None
 
 
 def is_below(path: Path, ancestor: Path) -> bool:

@@ -1,7 +1,7 @@
 """Axis rules for whole families of ops: pointwise, along an axis, reductions, views."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
@@ -58,14 +58,18 @@ def mixes_all(*_: Any, **__: Any) -> Axes:
     return Axes(None)
 
 
-def along(index: int, name: str = "dim", default: int | None = None) -> AxisRule:
+@dataclass(frozen=True)
+class Along:
     """Mixes the axes that one argument names, which has this position or keyword."""
 
-    def rule(*args: Any, **kwargs: Any) -> Axes:
-        given = args[index] if index < len(args) else kwargs.get(name, default)
-        return in_place(args[0], range(args[0].rank) if given is None else given)
+    index: int
+    name: str = "dim"
+    default: int | None = None
 
-    return rule
+    def __call__(self, *args: Any, **kwargs: Any) -> Axes:
+        by_name = kwargs.get(self.name, self.default)
+        given = args[self.index] if self.index < len(args) else by_name
+        return in_place(args[0], range(args[0].rank) if given is None else given)
 
 
 def keeps_first(count: int, *others: int | str) -> AxisRule:

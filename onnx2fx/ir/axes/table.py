@@ -3,7 +3,7 @@
 from torch import nn
 
 from onnx2fx.ir.axes import general, indexing, layers
-from onnx2fx.ir.axes.general import along, keeps_first, measuring, mixes_last
+from onnx2fx.ir.axes.general import Along, keeps_first, measuring, mixes_last
 from onnx2fx.ir.axes.layers import per_sample
 from onnx2fx.ir.axes.routes import Axes, AxisRule, aligned, position
 from onnx2fx.ir.ops import Trait, names_with, op_named
@@ -24,16 +24,16 @@ _NAMES: dict[str, AxisRule] = {
     "to type_as": general.cast,
     # Along some axes.
     """softmax log_softmax cumsum cumprod logcumsumexp activations.hardmax
-   """: along(1),
-    "sort argsort": along(1, default=-1),
-    "normalize": along(2, default=1),
-    "split chunk sequences.split_by sequences.split_evenly": along(2, default=0),
-    "repeat_interleave reductions.shift_in": along(2),
-    "roll": along(2, "dims"),
-    "topk selection.top_k fft_fft fft_ifft fft_rfft fft_irfft": along(2, default=-1),
+   """: Along(1),
+    "sort argsort": Along(1, default=-1),
+    "normalize": Along(2, default=1),
+    "split chunk sequences.split_by sequences.split_evenly": Along(2, default=0),
+    "repeat_interleave reductions.shift_in": Along(2),
+    "roll": Along(2, "dims"),
+    "topk selection.top_k fft_fft fft_ifft fft_rfft fft_irfft": Along(2, default=-1),
     "resize.resize": layers.resize,
-    "slicing.strided_slice": along(3, "axes"),
-    "padding.center_crop_pad": along(2, "axes"),
+    "slicing.strided_slice": Along(3, "axes"),
+    "padding.center_crop_pad": Along(2, "axes"),
     "padding.pad_axes": layers.pad_axes,
     "pad constant_pad_nd": general.pad,
     "flip": general.flip,

@@ -17,6 +17,9 @@ RULES = Rules()
 # For after the fusions that begin or end with a reshape of their own.
 LATER = Rules()
 
+# For each axis of a view, the axis that it was, or None for a new one.
+Picks = tuple[int | None, ...]
+
 
 def is_reshape(node: fx.Node) -> bool:
     """Whether the call keeps all elements in their order."""
@@ -55,6 +58,22 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     return (
         x.transpose(-2, -1) if moved[0] == len(order) - 2 > 1 else x.transpose(*moved)
     )
+
+
+def all_axes(value: fx.Node) -> Picks:
+    return tuple(range(info(value).rank or 0))
+
+
+def viewed(x: Tensor, picks: Picks) -> Tensor:
+    """These axes of `x`. Those that are left out have the size 1."""
+    kept = [axis for axis in picks if axis is not None]
+    if gone := tuple(axis for axis in range(x.rank or 0) if axis not in kept):
+        x = x.squeeze(gone if gone[1:] else gone[0])
+    x = permuted(x, [sorted(kept).index(axis) for axis in kept])
+    new = [place for place, axis in enumerate(picks) if axis is None]
+    if len(new) < 2:
+        return x.unsqueeze(*new) if new else x
+    return x[tuple(None if i in new else slice(None) for i in range(new[-1] + 1))]
 
 
 def any_permute(x: Pattern, a: Pattern, b: Pattern) -> Pattern:
