@@ -21,10 +21,12 @@ class Region:
 
 def regions(graph: fx.Graph) -> list[Region]:
     """Those that touch a permute. None crosses the edge of a PyTorch module."""
-    describe = cache(_describe)
+    permutes = list(filter(axis_order, graph.nodes))
+    varying = _varying(graph) if permutes else set()
+    describe = cache(lambda node: _describe(node) if node in varying else None)
     found: list[Region] = []
     taken: set[fx.Node] = set()
-    for permute in filter(axis_order, graph.nodes):
+    for permute in permutes:
         for start in permute.all_input_nodes[0], permute:
             region = Region(info(permute).rank or 0, module_of(permute), [])
             pending, seen = [start], {start}
@@ -52,6 +54,15 @@ def regions(graph: fx.Graph) -> list[Region]:
 def items_of(node: fx.Node) -> list[fx.Node]:
     """The tensors that a call gives: itself, or those taken from its tuple."""
     return [node] if info(node).parts is None else list(node.users)
+
+
+def _varying(graph: fx.Graph) -> set[fx.Node]:
+    """What depends on an input. Calls on weights alone are left for their layers."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder" or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _describe(node: fx.Node) -> Turnable | None:
