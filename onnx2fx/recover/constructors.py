@@ -110,6 +110,9 @@ class _Writer:
         ]
         if run := _run_of(made):
             return [run]
+        # A stage's first block changes the width, and the others keep it.
+        if len(set(made[1:])) == 1 and made[0].target is made[1].target:
+            return [made[0], Repeat(made[1], len(made) - 1)]
         kinds = Counter(new.target for new in made)
         items: list[New | Repeat] = []
         for new, run in itertools.groupby(made):

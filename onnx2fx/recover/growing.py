@@ -15,7 +15,7 @@ from onnx2fx.ir.notes import Notes, create, notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
 from onnx2fx.passes.edit import erase_unused
-from onnx2fx.recover.loop_nodes import MODULES, add, add_loop, item_name, read_items
+from onnx2fx.recover.loop_nodes import MODULES, add, add_for, item_name, read_items
 from onnx2fx.recover.paths import common_prefix
 
 _NAME = "features"
@@ -64,21 +64,20 @@ def _roll(
         return
     known, path = sequence_of(Info(info(join).dtype)), notes(calls[0]).path[:-1]
 
-    def trip(_: fx.Node, tensors: fx.Node, layer: fx.Node) -> fx.Node:
+    def trip(_: fx.Node, tensors: fx.Node, layer: fx.Node) -> list[fx.Node]:
         tensor = Info(info(join).dtype)
         if chained:
             x = add(operator.getitem, (tensors, -1), tensor)
         else:
             x = add(torch.cat, (tensors, *join.args[1:]), tensor, **join.kwargs)
         y = add(operator.call, (layer, x, *calls[0].args[1:]), tensor)
-        return add(containers.appended, (tensors, y), known)
+        return [add(containers.appended, (tensors, y), known)]
 
     layers = read_items(path)
     layers = layers if listed else add(containers.children, (layers,), MODULES)
     start = add(list, (_whole_split(first, inside) or first,), known)
-    result = add_loop(
-        trip, start, [(layers, Info(is_module=True), item_name(path))], known
-    )
+    zipped = layers, Info(is_module=True), item_name(path)
+    [result] = add_for(trip, [(start, known)], [zipped])
     notes(result).name = _NAME
     join.update_arg(0, result)
     erase_unused([*items])

@@ -10,8 +10,10 @@ from torch import fx
 
 from onnx2fx.ir import control, dims
 from onnx2fx.ir.builder import Builder, active
+from onnx2fx.ir.containers import sequence_of
 from onnx2fx.ir.identifiers import identifier, singular, snake_case
 from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import info
 from onnx2fx.ir.notes import Path, notes
 
 MODULES = Info(containers=("sequence",), is_module=True)
@@ -39,48 +41,46 @@ def item_name(container: Path) -> str:
     return identifier(word) if named else "layer"
 
 
-def add_loop(
-    trip: Callable[..., fx.Node],
-    start: fx.Node | None,
+def add_for(
+    trip: Callable[..., Sequence[fx.Node]],
+    states: Sequence[tuple[fx.Node, Info]],
     zipped: Sequence[tuple[fx.Node, Info, str]],
-    known: Info,
     trips: int | None = None,
-) -> fx.Node:
-    """`trip` gets its number, the carried value and an item of each `zipped` list.
+) -> list[fx.Node]:
+    """`trip` gets its number, the states, and a named item of each `zipped` list.
 
-    With no `start`, nothing is carried, and the loop gives the list of its results.
+    It gives the new states, and then values to collect. Those are the loop's results.
     """
-    body, initial = Builder(fx.Graph(), active()), [start] if start else []
+    body = Builder(fx.Graph(), active())
     index = body.placeholder(counter())
     notes(index).name = "i"
-    parameters = [body.placeholder(known) for _ in initial]
+    parameters = [body.placeholder(known) for _, known in states]
     for _, item, name in zipped:
         parameters.append(body.placeholder(item))
         notes(parameters[-1]).name = name
     with body.activate():
-        body.graph.output((trip(index, *parameters),))
-    lists = [node for node, _, _ in zipped]
-    args = trips, False, initial, int(not start), lists, list(body.captures)
-    return _one_result(control.loop, args, [body], known)
+        body.graph.output(values := tuple(trip(index, *parameters)))
+    collected = [sequence_of(info(value)) for value in values[len(states) :]]
+    starts, lists = [each[0] for each in states], [each[0] for each in zipped]
+    args = trips, False, starts, len(collected), lists, list(body.captures)
+    return _results(control.loop, args, [body], [*(k for _, k in states), *collected])
 
 
 def add_branch(
     test: fx.Node, then: Callable[[], fx.Node], otherwise: Callable[[], fx.Node]
 ) -> fx.Node:
-    arms = [Builder(fx.Graph(), active()) for _ in range(2)]
-    for arm, build in zip(arms, (otherwise, then), strict=True):
+    arms, types = [Builder(fx.Graph(), active()) for _ in range(2)], []
+    for arm, build in zip(arms, (then, otherwise), strict=True):
         with arm.activate():
-            result = arm.local(build())
-            arm.graph.output((result,))
-    captures = (list(arm.captures) for arm in arms[::-1])
-    return _one_result(
-        control.branch, (test, *captures), arms[::-1], notes(result).type
-    )
+            arm.graph.output((result := arm.local(build()),))
+            types.append(info(result))
+    captures = (list(arm.captures) for arm in arms)
+    return _results(control.branch, (test, *captures), arms, types[:1])[0]
 
 
-def _one_result(
-    target: Any, args: tuple[Any, ...], bodies: Sequence[Builder], known: Info
-) -> fx.Node:
-    node = add(target, args, Info(parts=(known,)))
+def _results(
+    target: Any, args: tuple[Any, ...], bodies: Sequence[Builder], types: list[Info]
+) -> list[fx.Node]:
+    node = add(target, args, Info(parts=tuple(types)))
     notes(node).bodies = tuple(body.graph for body in bodies)
-    return add(operator.getitem, (node, 0), known)
+    return [add(operator.getitem, (node, i), known) for i, known in enumerate(types)]

@@ -27,8 +27,9 @@ from onnx2fx.ir.program import Program
 from onnx2fx.recover import loop_nodes, signature
 from onnx2fx.recover.growing import pass_lists_whole, roll_growing
 from onnx2fx.recover.layers import as_stateless_layer
-from onnx2fx.recover.loop_nodes import MODULES, add, add_branch, add_loop
+from onnx2fx.recover.loop_nodes import MODULES, add, add_branch, add_for
 from onnx2fx.recover.parallel import roll_parallel
+from onnx2fx.recover.recurrences import roll_recurrences
 
 _MIN_TRIPS = 3  # two calls are shorter than a loop over them
 
@@ -65,6 +66,7 @@ def _roll(graph: fx.Graph, module: Module, least: int) -> None:
                 _roll_alternating(chain, module)
         for chain in _chains(graph, alike=True):
             _roll_chain(chain, module, least)
+        roll_recurrences(graph, module)
         roll_parallel(graph, module)
 
 
@@ -171,12 +173,12 @@ def _roll_alternating(chain: list[fx.Node], module: Module) -> None:
     if [first, *later] != list(range(first % period, len(chain), period)):
         return
 
-    def trip(index: fx.Node, x: fx.Node, item: fx.Node) -> fx.Node:
+    def trip(index: fx.Node, x: fx.Node, item: fx.Node) -> list[fx.Node]:
         rest = add(operator.mod, (index, period), loop_nodes.counter())
         test = add(operator.eq, (rest, first), Info(torch.bool, (), host=True))
         calls = (chain[others.index(args)] for args in (rare, usual))
         then, otherwise = (partial(_call_like, c, carried, x, item) for c in calls)
-        return add_branch(test, then, otherwise)
+        return [add_branch(test, then, otherwise)]
 
     _replace_with_loop(chain, trip, path)
 
@@ -185,8 +187,8 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:
     path, carried = notes(chain[0]).path, _carried(chain)
 
     def roll(calls: list[fx.Node], container: Path | None, part: Any = None) -> None:
-        def trip(_: fx.Node, x: fx.Node, item: fx.Node | None = None) -> fx.Node:
-            return _call_like(calls[0], carried, x, item)
+        def trip(_: fx.Node, x: fx.Node, item: Any = None) -> list[fx.Node]:
+            return [_call_like(calls[0], carried, x, item)]
 
         _replace_with_loop(calls, trip, container, part)
 
@@ -219,7 +221,7 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:
 
 def _replace_with_loop(
     chain: list[fx.Node],
-    trip: Callable[..., fx.Node],
+    trip: Callable[..., list[fx.Node]],
     container: Path | None,
     part: Any = None,
 ) -> None:
@@ -228,12 +230,12 @@ def _replace_with_loop(
     assert isinstance(start, fx.Node)
     with last.graph.inserting_before(last):
         if container is None:
-            result = add_loop(trip, start, [], info(last), len(chain))
+            [result] = add_for(trip, [(start, info(last))], [], len(chain))
         else:
             items = loop_nodes.read_items(container)
             items = add(operator.getitem, (items, part), MODULES) if part else items
             zipped = items, Info(is_module=True), loop_nodes.item_name(container)
-            result = add_loop(trip, start, [zipped], info(last))
+            [result] = add_for(trip, [(start, info(last))], [zipped])
     notes(result.all_input_nodes[0]).maker = notes(last).path
     _replace(chain, result)
 

@@ -14,7 +14,7 @@ from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.passes.edit import erase_unused
 from onnx2fx.recover import signature
-from onnx2fx.recover.loop_nodes import add, add_loop, item_name, read_items
+from onnx2fx.recover.loop_nodes import add, add_for, item_name, read_items
 
 _MIN_BRANCHES = 3
 
@@ -70,7 +70,7 @@ def _roll(branches: list[list[fx.Node]], lists: dict[Any, fx.Node]) -> fx.Node:
             notes(lists[inputs]).role = "features"
         zipped.append((lists[inputs], tensor, "x"))
 
-    def trip(_: fx.Node, item: fx.Node, x: Any = inputs[0]) -> fx.Node:
+    def trip(_: fx.Node, item: fx.Node, x: Any = inputs[0]) -> list[fx.Node]:
         last = add(operator.call, (item, x, *call.args[1:]), Info(info(call).dtype))
         copies = {call: last}
         for node in rest:
@@ -81,6 +81,6 @@ def _roll(branches: list[list[fx.Node]], lists: dict[Any, fx.Node]) -> fx.Node:
             last = copies[node] = active().add(
                 node.op, node.target, args, kwargs, known
             )
-        return last
+        return [last]
 
-    return add_loop(trip, None, zipped, sequence_of(Info(info(branches[0][-1]).dtype)))
+    return add_for(trip, [], zipped)[0]

@@ -3,6 +3,7 @@
 import re
 
 import onnx
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -121,6 +122,41 @@ class Heads(nn.Module):
 def test_parallel_branches_are_a_comprehension():
     code, _ = converted(Heads())
     assert "in zip(" in code and "heads[1]" not in code
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.gate = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+
+    def forward(self, x, h, c):
+        c = c * self.gate(h).cos() + x
+        return self.fc(c).sin(), c
+
+
+class Unrolled(nn.Module):
+    def __init__(self, shared, steps=6):
+        super().__init__()
+        self.cell = Cell() if shared else nn.ModuleList(Cell() for _ in range(6))
+        self.shared, self.steps = shared, steps
+
+    def forward(self, x):
+        h, c, outputs = x.mean(2), x.amax(2), []
+        for t in range(self.steps):
+            h, c = (self.cell if self.shared else self.cell[t])(x[:, :, t], h, c)
+            outputs.append(h)
+        return torch.stack(outputs) + c
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_an_unrolled_recurrence_is_rolled_back(shared):
+    code, _ = converted(Unrolled(shared))
+    assert len(re.findall(r"(\.cell|layer)(\[\d\])?\(", code)) == 1
+    assert ".append(" in code
+
+
+def test_a_recurrence_over_a_part_of_a_tensor_is_still_right():
+    converted(Unrolled(shared=True, steps=4))
 
 
 def test_each_branch_of_an_if_is_an_instance_of_one_class():
