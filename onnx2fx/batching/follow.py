@@ -214,7 +214,7 @@ class Follower:
         return tuple(self._joined(node, pair) for pair in zip(*sides, strict=True))
 
     def _loop(self, node: fx.Node) -> State:
-        trips, conditional, initial, _, captured = list[Any](node.args)
+        trips, conditional, initial, _, _, captured = control.For.of(node)
         [body], carried, count = bodies(node), self._states(initial), len(initial)
         [length] = self._states([trips])
         over_items = bool(length) and self.sizes.integer(trips) == self.sizes.batch
