@@ -180,3 +180,9 @@ def linear_attention(
 def limit_mask(mask: Tensor) -> Tensor:
     """Raise the lowest numbers, in their order: CUDA's attention overflows them."""
     return torch.maximum(mask, mask / 2 + torch.finfo(mask.dtype).min / 8)
+
+
+def nan_without_keys(x: Tensor, mask: Tensor) -> Tensor:
+    """Where `mask` hides every key, the model gives NaN and torch's attention zeros."""
+    hidden = mask.isneginf() if mask.is_floating_point() else ~mask
+    return x.masked_fill(hidden.all(dim=-1, keepdim=True), torch.nan)

@@ -8,6 +8,7 @@ from tests.passes.support import build, calls, find, randn
 from tests.support import arguments, check
 
 SDPA = "scaled_dot_product_attention"
+NAN = "attention.nan_without_keys"
 LOWEST = np.finfo(np.float32).min
 QKV = "float[B, 2, N, 4] q, float[B, 2, N, 4] k, float[B, 2, N, 4] v"
 KEYS = "t = Transpose<perm=[0, 1, 3, 2]>(k) "
@@ -97,7 +98,7 @@ def test_masks_keep_fully_masked_rows(form, ending, low):
     )
     found = calls(model, feeds(m=FLAGS))
     if low == -np.inf:  # a plain softmax gives NaN there, and torch gives zeros
-        assert (found == {SDPA: 1}) if ending == GUARDED else (SDPA not in found)
+        assert found == {SDPA: 1} | ({} if ending == GUARDED else {NAN: 1})
     else:  # adding a small number isn't assigning it
         assert (SDPA in found) == (low == LOWEST or form in ("added", "inverted"))
 
@@ -109,23 +110,25 @@ def test_a_mask_of_the_lowest_float():
 
 
 @pytest.mark.parametrize(
-    ("low", "fuses"), [(-2.0, True), (-1e4, False), (LOWEST, False)]
+    ("low", "fuses"), [(-2.0, True), (-1e4, False), (LOWEST, True)]
 )
-def test_two_masks_must_neither_round_nor_overflow(low, fuses):
+def test_two_masks_may_overflow_but_not_round(low, fuses):
     body = "a = Where(m, zero, low) b = Add(s, a) z = Add(b, a)"
     model = attention(SCORES + body + PLAIN, QKV + ", bool[B, 1, 1, N] m", low=low)
     assert (SDPA in calls(model, feeds(m=FLAGS))) == fuses
 
 
-@pytest.mark.parametrize(("ending", "fuses"), [(GUARDED, True), (PLAIN, False)])
-def test_an_input_may_hold_minus_infinity(ending, fuses):
+@pytest.mark.parametrize("ending", [GUARDED, PLAIN])
+@pytest.mark.parametrize("low", [-np.inf, LOWEST, -1.0])
+def test_an_input_may_hold_minus_infinity(ending, low):
     model = attention(SCORES + "z = Add(s, m)" + ending, QKV + ", float[B, 1, 1, N] m")
-    mask = np.where(FLAGS, 0, -np.inf).astype(np.float32)
-    assert (SDPA in calls(model, feeds(m=mask))) == fuses
+    found = calls(model, feeds(m=np.where(FLAGS, 0, low).astype(np.float32)))
+    assert (SDPA in found, NAN in found) == (True, ending == PLAIN)
 
 
 @pytest.mark.parametrize(
-    ("diagonal", "options"), [(0, ["is_causal"]), (1, ["attn_mask"]), (-1, None)]
+    ("diagonal", "options"),
+    [(0, ["is_causal"]), (1, ["attn_mask"]), (-1, ["attn_mask"])],
 )
 def test_fixed_masks(diagonal, options):
     mask = np.where(np.tri(3, k=diagonal), 0, -np.inf).astype(np.float32)
@@ -133,9 +136,7 @@ def test_fixed_masks(diagonal, options):
         SCORES + "z = Add(s, mask)" + PLAIN, QKV.replace("N", "3"), mask=mask
     )
     calls(model, feeds())
-    assert [list(node.kwargs) for node in find(model, SDPA)] == [options] * bool(
-        options
-    )
+    assert [list(node.kwargs) for node in find(model, SDPA)] == [options]
 
 
 @pytest.mark.parametrize(("diagonal", "fuses"), [(1, True), (0, False)])
@@ -297,3 +298,110 @@ def test_a_mask_of_zeros_is_dropped():
     model = attention(SCORES + body + PLAIN, QKV.replace("N", "3"))
     calls(model, feeds())
     assert [node.kwargs for node in find(model, SDPA)] == [{}]
+
+
+LAYOUTS = {
+    "channels first": """a = Transpose<perm=[0, 1, 3, 2]>(q) u = MatMul(a, k)
+        s = Mul(u, half) p = Softmax(s) t = Transpose<perm=[0, 1, 3, 2]>(p)
+        y = MatMul(v, t)""",
+    "keys as rows": """a = Transpose<perm=[0, 1, 3, 2]>(q) s = MatMul(k, a)
+        p = Softmax<axis=2>(s) t = Transpose<perm=[0, 1, 3, 2]>(p) y = MatMul(t, v)""",
+    "keys as rows, masked": """a = Transpose<perm=[0, 1, 3, 2]>(q) u = MatMul(k, a)
+        s = Add(u, m) p = Softmax<axis=2>(s) y = MatMul(v, p)""",
+    "flax": """a = Div(q, two) s = Einsum<equation="...qhd,...khd->...hqk">(a, k)
+        z = Add(s, m) p = Softmax(z)
+        y = Einsum<equation="...hqk,...khd->...qhd">(p, v)""",
+    "keras": """s = Einsum<equation="aecd,abcd->acbe">(k, q) p = Softmax(s)
+        y = Einsum<equation="acbe,aecd->abcd">(p, v)""",
+    "heads last": """u = Einsum<equation="bihd,bjhd->bijh">(q, k) s = Add(u, m)
+        p = Softmax<axis=2>(s) y = Einsum<equation="bjhd,bijh->hbdi">(v, p)""",
+    "turned scores": """t = Transpose<perm=[0, 1, 3, 2]>(k) u = MatMul(q, t)
+        s = Transpose<perm=[1, 0, 3, 2]>(u) p = Softmax(s) y = MatMul(p, v)""",
+    "heads in the batch": """a = Reshape(q, three) b = Reshape(k, three)
+        t = Transpose<perm=[0, 2, 1]>(b) u = MatMul(a, t) w = Reshape(u, five)
+        r = Reshape(w, four) s = Mul(r, half) z = Add(s, m) p = Softmax(z)
+        f = Reshape(p, three) c = Reshape(v, three) y = MatMul(f, c)""",
+    "heads for the mask alone": """a = Reshape(q, three) b = Reshape(k, three)
+        u = MatMul(a, b) r = Reshape(u, four) z = Add(r, m) f = Reshape(z, three)
+        p = Softmax(f) c = Reshape(v, three) y = MatMul(p, c)""",
+}
+
+
+def cubic(body):
+    """All sizes are equal, so that only the values tell one axis from another."""
+    given = {name: randn(3, 3, 3, 3, seed=ord(name)) for name in "qkv"}
+    inputs = ", ".join(f"float[3, 3, 3, 3] {name}" for name in given)
+    shapes = {"three": [9, 3, 3], "four": [3, 3, 3, 3], "five": [3, 3, 3, 3, 1]}
+    model = attention(body, inputs + ", float[3, 1, 3] m", **shapes)
+    return calls(model, given | {"m": randn(3, 1, 3)})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_order_of_axes(layout):
+    found = cubic(LAYOUTS[layout])
+    assert SDPA in found
+    assert not {"matmul", "einsum", "softmax", "mul", "truediv"} & set(found)
+
+
+@pytest.mark.parametrize(
+    ("layout", "old", "new"),
+    [
+        ("channels first", "Softmax(s)", "Softmax<axis=2>(s)"),
+        ("keras", "aecd,abcd->acbe", "aecd,abcd->aceb"),
+        ("keras", "aecd,abcd->acbe", "aecd,abcd->abce"),
+        ("keras", "acbe,aecd->abcd", "aceb,aecd->abcd"),
+        ("keras", "acbe,aecd->abcd", "acbe,aecd->abd"),
+        ("turned scores", "[1, 0, 3, 2]", "[0, 2, 1, 3]"),
+        ("heads in the batch", "Mul(r, half)", "Mul(r, m)"),
+    ],
+)
+def test_other_orders_are_right_whether_or_not_they_fuse(layout, old, new):
+    found = cubic(LAYOUTS[layout].replace(old, new))
+    assert (SDPA in found) == new.endswith("aceb")
+
+
+def test_a_scale_before_the_heads_are_split():
+    body = """a = Mul(x, half) b = Reshape(a, heads) q = Transpose<perm=[0, 2, 1, 3]>(b)
+        t = Transpose<perm=[0, 1, 3, 2]>(k) z = MatMul(q, t)"""
+    inputs = QKV.replace("[B, 2, N, 4] q", "[B, N, 8] x")
+    model = attention(body + PLAIN, inputs, heads=[0, 0, 2, 4])
+    given = feeds(x=randn(2, 3, 8))
+    del given["q"]
+    assert calls(model, given) == {"reshape": 1, "transpose": 1, SDPA: 1}
+
+
+CHOSEN = """i = Not(m) a = Cast<to=1>(m) b = Cast<to=1>({}) c = Mul(a, s)
+    d = Mul(low, b) z = Add(c, d)"""
+
+
+@pytest.mark.parametrize(("other", "fuses"), [("i", True), ("m", False)])
+def test_a_choice_as_tf2onnx_writes_it(other, fuses):
+    body = SCORES + CHOSEN.format(other) + PLAIN
+    model = attention(body, QKV + ", bool[B, 1, 1, N] m", low=-2.4e38)
+    assert (SDPA in calls(model, feeds(m=FLAGS))) == fuses
+
+
+@pytest.mark.parametrize(
+    ("low", "zeroing", "fuses"),
+    [
+        (LOWEST, "g = Where(m, p, zero)", True),
+        (-1e9, "f = Cast<to=1>(m) g = Mul(p, f)", True),
+        (-np.inf, "f = Cast<to=1>(m) g = Mul(p, f)", False),
+        (LOWEST, "g = Where(m, zero, p)", False),
+    ],
+)
+@pytest.mark.parametrize("bias", ["b = Identity(s)", "r = Tanh(t2) b = Add(s, r)"])
+def test_hidden_keys_get_zeros_after_the_softmax(low, zeroing, fuses, bias):
+    """As in DeBERTa, which also adds scores for the positions."""
+    body = f"""t2 = MatMul(v, t) {bias} z = Where(m, b, low) p = Softmax(z) {zeroing}
+        y = MatMul(g, v)"""
+    model = attention(SCORES + body, QKV + ", bool[B, 1, 1, N] m", low=low)
+    found = calls(model, feeds(m=FLAGS))
+    assert (SDPA in found, NAN in found) == (fuses, False)
+
+
+@pytest.mark.parametrize(("low", "fuses"), [(LOWEST, 1), (-np.inf, 1), (-1e9, 0)])
+def test_a_bias_and_then_a_choice(low, fuses):
+    body = "r = MatMul(v, t) b = Add(s, r) i = Not(m) z = Where(i, low, b)"
+    model = attention(SCORES + body + PLAIN, QKV + ", bool[B, 1, 1, N] m", low=low)
+    assert calls(model, feeds(m=FLAGS)).get(SDPA, 0) == fuses

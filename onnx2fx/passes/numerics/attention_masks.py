@@ -12,7 +12,7 @@ from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import Editor, before, wrap
 from onnx2fx.passes.fuse import masking
-from onnx2fx.runtime.attention import limit_mask
+from onnx2fx.runtime.attention import limit_mask, nan_without_keys
 
 
 def halve_lowest_masks(graph: fx.Graph) -> None:
@@ -25,7 +25,10 @@ def halve_lowest_masks(graph: fx.Graph) -> None:
             continue
         lowest, x = torch.finfo(dtype).min, Tensor(mask)
         low, _ = masking.value_range(x, {})
-        if not -torch.inf < low < lowest / 2 or masking.leaves_rows_open(x, True):
+        # A mask that comes from outside is as likely to hold it as minus infinity.
+        unknown = any(user.target is nan_without_keys for user in mask.users)
+        holds_lowest = unknown or -torch.inf < low < lowest / 2
+        if not holds_lowest or masking.leaves_rows_open(x, True):
             continue
         users = [user for user in mask.users if has(user, Trait.ATTENTION)]
         if len(users) < len(mask.users) or not _halve_literal(mask, lowest):
