@@ -285,6 +285,7 @@ def test_quiet_prints_the_errors_and_nothing_else():
     process = start("models", "-o", "out", "--quiet", "--free-batch", "--verify")
     out, err = process.communicate(timeout=300)
     assert (process.returncode, out) == (1, "")
-    first, last = err.splitlines()
-    assert "old.onnx: onnxruntime can't load" in first
+    first, cause, last = err.splitlines()
+    assert "old.onnx: onnxruntime has no kernel for Add" in first
+    assert cause.startswith("  onnxruntime can't load the model")
     assert last == "  it is converted, but unverified"

@@ -40,7 +40,7 @@ CONSTANTS = {
         (
             """a = Slice(x, at0, at1, at1) m = Less(a, zero) s = Shape(x)
             e = Expand(m, s) y = Where(e, half, one)""",
-            {"getitem": 1, "lt": 1, "where": 1, "expand": 1},
+            {"getitem": 1, "lt": 1, "where": 1, "to": 1, "expand": 1},
         ),
         ("a = Abs(x) r = Sqrt(a) y = Div(one, r)", {"abs": 1, "rsqrt": 1}),
         (
