@@ -50,7 +50,10 @@ def keras_transformer_erf(path, base):
     form="QOperator",
 )
 def quantised(path, base, form):
+    import onnx
     from onnxruntime import quantization
+
+    from onnx2fx.verification.saturation import make_weights_unsigned
 
     feeds = saved_feeds(base)
 
@@ -66,8 +69,9 @@ def quantised(path, base, form):
         Reader(),
         quant_format=quantization.QuantFormat[form],
         per_channel=True,
-        # With all 8 bits, onnxruntime's integer sums saturate on a CPU without VNNI.
-        reduce_range=form == "QOperator",
         activation_type=quantization.QuantType.QUInt8,
     )
+    twin = onnx.load(path)
+    make_weights_unsigned(twin.graph)  # or onnxruntime's sums saturate on some CPUs
+    onnx.save(twin, path.with_name("oracle.onnx"))
     return feeds

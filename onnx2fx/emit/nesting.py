@@ -15,7 +15,7 @@ from onnx2fx.emit import syntax
 from onnx2fx.emit.expressions import Expression, render
 from onnx2fx.emit.variables import Suggestions
 from onnx2fx.ir import control
-from onnx2fx.ir.containers import present
+from onnx2fx.ir.containers import or_default, present
 from onnx2fx.ir.nodes import bodies, info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
@@ -117,7 +117,7 @@ def _may_nest_in(user: fx.Node) -> list[fx.Node]:
         node
         for node, count in uses.items()
         if count == len(node.users) == 1
-        and not (bodies(node) or node in captured)
+        and not (bodies(node) or node in captured or node.target is or_default)
         and (user.op == "output" or not notes(node).name)
         # Reading a size late would keep its tensor alive, and its variable from reuse.
         and (op_name(node) != "size" or max(node.all_input_nodes[0].users) >= user)
@@ -157,7 +157,10 @@ class _Planner:
     def visit(self, statement: Statement) -> None:
         node = statement.node
         inner = [n for n in node.all_input_nodes if n in self.candidates]
-        if node.op == "output" or bodies(node):
+        if node.target is or_default:  # the default gets a line of its own anyway
+            self.nested.update(inner)
+            self.parts[node] = render(node, self)
+        elif node.op == "output" or bodies(node):
             self._fill_list(node, inner)
         else:
             self._nest(statement, [n for n in inner if not self._ends_a_step(n, node)])

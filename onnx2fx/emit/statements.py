@@ -84,7 +84,12 @@ def _assignment(suite: Suite, statement: Statement) -> None:
         value = render(node, suite).tree
     names: list[ast.expr] = [ast.Name(name) for name in suite.name_targets(statement)]
     target = ast.Tuple(names) if statement.unpacks else names[0]
-    suite.emit(ast.Assign([target], value), node)
+    if isinstance(value, ast.IfExp) and writer.text(value.orelse) == writer.text(
+        target
+    ):
+        suite.emit(ast.If(value.test, [ast.Assign([target], value.body)], []))
+    else:
+        suite.emit(ast.Assign([target], value), node)
 
 
 def _branch(suite: Suite, statement: Statement) -> None:

@@ -20,6 +20,7 @@ from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model, Node
 from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.tensors import from_numpy
+from onnx2fx.verification.saturation import make_weights_unsigned
 from onnx2fx.verification.server import disable_telemetry
 from onnx2fx.verification.session import OracleError, Session
 from onnx2fx.verification.windows import expose_shapes, window_fits
@@ -137,6 +138,7 @@ def _unzip_scores(proto: onnx.ModelProto) -> None:
 
 def _session(proto: onnx.ModelProto, folder: Path | None) -> Session:
     _unzip_scores(proto)
+    make_weights_unsigned(proto.graph)
     try:
         data = proto.SerializeToString()
     except (EncodeError, ValueError) as error:

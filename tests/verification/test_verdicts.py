@@ -60,6 +60,16 @@ def test_a_dequantised_module_is_approximate(tmp_path):
     assert onnx2fx.verify(model, module=path).ok is False
 
 
+def test_large_integer_products_pass_on_a_cpu_whose_own_sums_saturate():
+    model = parse(
+        "g (uint8[2, 16] x) => (y) { y = MatMulInteger(x, w, x_zero, w_zero) }",
+        w=np.full((16, 4), 127, np.int8),
+        x_zero=np.uint8(0),
+        w_zero=np.int8(0),
+    )
+    assert onnx2fx.verify(model, inputs={"x": np.full((2, 16), 255, np.uint8)}).ok
+
+
 def test_a_freed_batch_is_compared_at_the_original_size(tmp_path):
     model = parse(
         "g (float[1, 2, 3] x) => (y) { r = Reshape(x, shape)  y = Cos(r) }",
