@@ -133,7 +133,8 @@ class _Printer:
                 usual[each.name] = _REQUIRED if each.default is None else each.default
         elif new.kwargs and isinstance(new.target, type):
             usual = defaults(new.target)
-        args, given, kwargs = self.items(new.args), dict(new.kwargs), {}
+        args, given = self.items(new.args), dict(new.kwargs)
+        kwargs: dict[str, ast.expr] = {}
         for key in (key for key in {**usual, **given} if key in given):
             if usual.get(key) is _REQUIRED and key != "depth" and not kwargs:
                 args.append(self.value(given[key]))

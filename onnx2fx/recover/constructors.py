@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -38,7 +38,7 @@ def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]
     return items, writer.assignments
 
 
-def form_of(member: Member) -> Hashable:
+def form_of(member: Member) -> Any:
     """How a member is built, but for its sizes."""
     return filled(_Writer({}, set()).new(member, ()), lambda *_: None)
 
@@ -115,8 +115,8 @@ class _Writer:
             return [made[0], Repeat(made[1], len(made) - 1)]
         kinds = Counter(new.target for new in made)
         items: list[New | Repeat] = []
-        for new, run in itertools.groupby(made):
-            count = len(list(run))
+        for new, equal in itertools.groupby(made):
+            count = len(list(equal))
             # A short run among its own kind is a coincidence that others may lack.
             is_run = count > 3 or (
                 1 < count == kinds[new.target] and not module.forward

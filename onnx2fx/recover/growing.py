@@ -52,7 +52,7 @@ def _roll(
 ) -> None:
     items, given = [*first, *calls], [call.args[:1] for call in calls]
     chained = given == [(node,) for node in items[len(first) - 1 : -1]]
-    joins = [] if chained else [args[0] for args in given if args]
+    joins: list[Any] = [] if chained else [args[0] for args in given if args]
     dense = len(joins) == len(calls) and all(
         _is_join(node, items[:count], join)
         for count, node in enumerate(joins, len(first))
