@@ -17,7 +17,6 @@ from model_checks.cache import CHECKOUT
 
 BASELINE = "onnx2pytorch"
 LIMITS = {"bert_base": 1.5, "sdxl_unet_small": 2.0}  # as multiples of the baseline
-SIZES = (2_000, 20_000)
 
 _TRIES = 2
 
@@ -33,15 +32,18 @@ def real_models(models: list[str], settings: Settings) -> dict[str, list[float]]
 
 
 def scaling(settings: Settings) -> dict[str, list[float]]:
-    """By kind of model: the time at each of `SIZES`."""
+    """By kind of model: the processor time at its size, and at ten times that."""
     times = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for kind, make in synthetic.KINDS.items():
-            announce(f"converting made-up models: {kind}")
-            sources = [Path(scratch, f"model_{size}.onnx") for size in SIZES]
-            for size, source in zip(SIZES, sources, strict=True):
-                onnx.save(make(size), source)
-            times[kind] = _best([(OURS, source) for source in sources], settings)
+        for name, kind in synthetic.KINDS.items():
+            announce(f"converting made-up models: {name}")
+            jobs = []
+            for size in (kind.size, 10 * kind.size):
+                onnx.save(
+                    kind.make(size), source := Path(scratch, f"model_{size}.onnx")
+                )
+                jobs.append((OURS, source))
+            times[name] = _best(jobs, settings, time.process_time)
     return times
 
 
@@ -57,13 +59,15 @@ def startup(flag: str) -> tuple[float, bool]:
     return seconds, "torch" in imported
 
 
-def _best(jobs: list[tuple[str, Path]], settings: Settings) -> list[float]:
-    tries = [[_once(*job, settings) for job in jobs] for _ in range(_TRIES)]
+def _best(
+    jobs: list[tuple[str, Path]], settings: Settings, clock=time.perf_counter
+) -> list[float]:
+    tries = [[_once(*job, settings, clock) for job in jobs] for _ in range(_TRIES)]
     return list(map(min, zip(*tries, strict=True)))
 
 
-def _once(engine: str, source: Path, settings: Settings) -> float:
+def _once(engine: str, source: Path, settings: Settings, clock) -> float:
     """In a new process, so that nothing is cached."""
     python = Path(sys.executable) if engine == OURS else None
     with closing(Process(engine, settings, python)) as process:
-        return process.ask("conversion_time", source)
+        return process.ask("conversion_time", source, clock)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from benchmarks import converting
+from benchmarks import converting, synthetic
 from benchmarks.engines import (
     COMPILED,
     ONNXRUNTIME,
@@ -109,10 +109,18 @@ def conversion(times: dict[str, list[float]]) -> Table:
 
 
 def scaling(times: dict[str, list[float]]) -> Table:
-    rows = [[kind, few, many, many / few] for kind, (few, many) in times.items()]
-    header = ["model", *(f"{size:,} nodes" for size in converting.SIZES), "ratio"]
-    targets = _worst("Converting ten times the nodes", 12, [row[-1] for row in rows])
-    return Table("Conversion as models grow (s)", header, rows, targets)
+    rows, targets = [], []
+    for name, (few, many) in times.items():
+        kind = synthetic.KINDS[name]
+        rows.append([name, f"{kind.size:,} {kind.unit}", few, many, many / few])
+        if kind.limit:
+            targets.append(
+                Target(f"Ten times the size: {name}", kind.limit, many / few)
+            )
+    header = ["model", "size", "at that size", "at ten times", "ratio"]
+    return Table(
+        "Conversion as models grow (s of processor time)", header, rows, targets
+    )
 
 
 def startup(found: dict[str, tuple[float, bool]]) -> Table:

@@ -67,7 +67,7 @@ class Worker:
         ]
         return max(accumulate(size for _, size in sorted(changes)))
 
-    def conversion_time(self, source: Path) -> float:
+    def conversion_time(self, source: Path, clock: Callable[[], float]) -> float:
         """From the file on; imports don't count."""
         with tempfile.TemporaryDirectory() as scratch:
             if self.engine == engines.OURS:
@@ -76,9 +76,9 @@ class Worker:
                 convert = partial(convert, out_dir=scratch)
             else:
                 convert = engines.rival(self.engine)
-            start = time.perf_counter()
+            start = clock()
             self.model = convert(source)  # kept, so that freeing it isn't timed
-            return time.perf_counter() - start
+            return clock() - start
 
     def versions(self) -> str:
         import onnxruntime
