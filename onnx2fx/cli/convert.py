@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
                     finished[job] = event
                     screen.finish(event)
                 else:
-                    screen.step(job, event)
+                    screen.update(job, event)
     except (KeyboardInterrupt, SystemExit) as error:
         stop = error
     outcomes = [finished.get(job) or Outcome(job, "interrupted") for job in jobs]

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Column
 
 from onnx2fx.cli.jobs import Job, Outcome
-from onnx2fx.cli.worker import Step
+from onnx2fx.cli.worker import Activity
 from onnx2fx.errors import printable
 from onnx2fx.output.paths import weights_beside
 
@@ -60,19 +60,20 @@ class Display:
         if self.live:
             self.bars.stop()
 
-    def step(self, job: Job, step: Step) -> None:
+    def update(self, job: Job, activity: Activity) -> None:
         name = printable(str(job.source))
         if job not in self.tasks:
-            self.tasks[job] = self.bars.add_task(name, total=None, detail=step.activity)
+            self.tasks[job] = self.bars.add_task(name, total=None, detail=activity.verb)
             if not self.live and not self.quiet:
-                self.line(f"{step.activity} {name}")
-        elif step.total:
-            detail = f"{step.activity} {_size(step.done)} of {_size(step.total)}"
+                self.line(f"{activity.verb} {name}")
+        elif total := activity.total:
+            done = activity.done
+            detail = f"{activity.verb} {_size(done)} of {_size(total)}"
             self.bars.update(
-                self.tasks[job], completed=step.done, total=step.total, detail=detail
+                self.tasks[job], completed=done, total=total, detail=detail
             )
         else:
-            self.bars.update(self.tasks[job], detail=step.activity)
+            self.bars.update(self.tasks[job], detail=activity.verb)
 
     def finish(self, outcome: Outcome) -> None:
         self.finished += 1

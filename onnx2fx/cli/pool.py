@@ -14,11 +14,11 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from onnx2fx.cli.jobs import Job, Outcome
-from onnx2fx.cli.worker import Settings, Step, serve
+from onnx2fx.cli.worker import Activity, Settings, serve
 from onnx2fx.errors import UsageError, printable
 from onnx2fx.output.staging import clean_up
 
-Event = tuple[Job, Step | Outcome]
+Event = tuple[Job, Activity | Outcome]
 
 _EXIT_SECONDS = 5
 
@@ -75,7 +75,7 @@ def run_jobs(
                 if pending and not worker.job:
                     job = pending.popleft()
                     worker.begin(job)
-                    yield job, Step("converting")
+                    yield job, Activity("converting")
             for worker in [each for each in workers if not each.job]:
                 worker.stop()
                 workers.remove(worker)

@@ -25,16 +25,16 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Step:
+class Activity:
     """What a worker is doing now."""
 
-    activity: str
+    verb: str
     done: int = 0
     total: int | None = None  # in bytes
 
 
 def serve(parent: Connection, settings: Settings) -> None:
-    """Answers each `Job` with any number of `Step`s, then an `Outcome`."""
+    """Answers each `Job` with each `Activity` in turn, then an `Outcome`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     os.dup2(2, 1)  # what a plugin prints is no part of the results
     threading.Thread(target=_follow_parent, daemon=True).start()
@@ -49,7 +49,7 @@ def serve(parent: Connection, settings: Settings) -> None:
             start = time.monotonic()
             outcome = _convert(job, settings, parent)
             if outcome.written and settings.verify:
-                parent.send(Step("verifying"))
+                parent.send(Activity("verifying"))
                 outcome = _verify(outcome, settings.options)
             parent.send(replace(outcome, seconds=time.monotonic() - start))
             job = parent.recv()
@@ -89,7 +89,7 @@ def _convert(job: Job, settings: Settings, parent: Connection) -> Outcome:
         nonlocal reported
         if done == total or time.monotonic() - reported > _REPORT_SECONDS:
             reported = time.monotonic()
-            parent.send(Step("writing", done, total))
+            parent.send(Activity("writing", done, total))
 
     try:
         result = convert_to(

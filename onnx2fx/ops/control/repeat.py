@@ -24,7 +24,7 @@ from onnx2fx.runtime.sequences import stack_trips
 Condition = bool | Scalar | Tensor
 _CONDITION = Info()  # it may be a bool on one trip and a tensor on the next
 # From the trip's number and the carried values: whether to go on, and the results.
-Step = Callable[[Scalar, list[Value]], tuple[Condition, Sequence[Value]]]
+Iteration = Callable[[Scalar, list[Value]], tuple[Condition, Sequence[Value]]]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class _Assumption:
 
 
 def repeat(
-    trips: Any, start: Condition, initial: Sequence[Value], step: Step
+    trips: Any, start: Condition, initial: Sequence[Value], step: Iteration
 ) -> tuple[list[Value], list[Gathered]]:
     """Run `step` up to `trips` times (None is for ever), while it says to go on.
 
