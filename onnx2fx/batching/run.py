@@ -1,16 +1,16 @@
-"""Runs a lowered program as it is."""
+"""Runs a lowered program node by node. Unlike `runnable`, it keeps no weight."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from onnx2fx.ir.evaluate import evaluate
-from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import bodies, layer, placeholders, results
 from onnx2fx.ir.program import Program
+from onnx2fx.ir.run import build_layer
 
 Watch = Callable[[fx.Node, Any], None]
 
@@ -52,15 +52,7 @@ def _run_node(node: fx.Node, values: dict[fx.Node, Any], watch: Watch | None) ->
         return evaluate(node, values)
     args = fx.map_arg(node.args, values.__getitem__)
     if called:
-        return _built(called)(*args)
+        return build_layer(called).eval()(*args)
     assert callable(node.target)
     nested = [partial(_run_graph, body, watch) for body in bodies(node)]
     return node.target(*args, bodies=nested)
-
-
-def _built(called: Layer) -> nn.Module:
-    with torch.device("meta"):
-        module = called.cls(**called.arguments)
-    state = {name: data.copy() for name, data in called.tensors.items()}
-    module.load_state_dict(state, assign=True)
-    return module.eval()

@@ -138,15 +138,19 @@ def _makes_tensors(graph: fx.Graph) -> bool:
     return any(DEVICE in (*n.args, *n.kwargs.values()) for n in all_nodes(graph))
 
 
+def build_layer(layer: Layer) -> nn.Module:
+    with torch.device("meta"):
+        module = layer.cls(**layer.arguments)
+    state = {name: data.copy() for name, data in layer.tensors.items()}
+    module.load_state_dict(state, assign=True)
+    return module
+
+
 def _build(member: Member) -> nn.Module | torch.Tensor:
     if isinstance(member, Stored):
         return (nn.Parameter if member.learned else nn.Buffer)(member.copy())
     if isinstance(member, Layer):
-        with torch.device("meta"):
-            layer = member.cls(**member.arguments)
-        state = {name: data.copy() for name, data in member.tensors.items()}
-        layer.load_state_dict(state, assign=True)
-        return layer.train(member.training)
+        return build_layer(member).train(member.training)
     instance = _Instance(member)
     if member.sequential:
         items: Any = ((str(i), instance.built[str(i)]) for i in member.indices)
