@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections import Counter
 
-from model_checks import cache, faults, results
+from model_checks import cache, faults, results, structure
 from model_checks.families import CHECKS
 from model_checks.fitness import command as fitness
 from model_checks.registry import Check
@@ -29,6 +29,8 @@ def main(argv: list[str] | None = None) -> int:
     fitness.add_arguments(trainer)
     planter = commands.add_parser("faults", help="see if verify catches planted faults")
     faults.add_arguments(planter)
+    finder = commands.add_parser("structure", help="find modules without their names")
+    structure.add_arguments(finder)
     arguments = parser.parse_args(argv)
     checks = sorted(CHECKS.values(), key=lambda check: (check.family, check.name))
 
@@ -41,6 +43,8 @@ def main(argv: list[str] | None = None) -> int:
         return fitness.main(trainer, arguments)
     if arguments.command == "faults":
         return faults.main(planter, arguments)
+    if arguments.command == "structure":
+        return structure.main(finder, arguments)
     if arguments.command == "docs":
         path = cache.CHECKOUT / "docs" / "models.md"
         path.write_text(results.page(checks), encoding="utf-8")

@@ -9,8 +9,13 @@ def strip_names(path):
     """Leave only the inputs' and outputs' names, as some exporters do."""
     model = onnx.load(path)
     graph = model.graph
-    names = {value.name: value.name for value in (*graph.input, *graph.output)}
-    names[""] = ""
+    number_values(graph, kept=[value.name for value in (*graph.input, *graph.output)])
+    onnx.save(model, path)
+
+
+def number_values(graph, kept=()):
+    """Drop the nodes' names, and give values numbers. Returns each one's new name."""
+    names = {name: name for name in (*kept, "")}
 
     def renamed(name):
         return names.setdefault(name, str(len(names)))
@@ -23,9 +28,9 @@ def strip_names(path):
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 attribute.t.ClearField("name")
-    for value in (*graph.initializer, *graph.value_info):
+    for value in (*graph.initializer, *graph.value_info, *graph.input, *graph.output):
         value.name = renamed(value.name)
-    onnx.save(model, path)
+    return names
 
 
 def cut_at(path, *node_names):
