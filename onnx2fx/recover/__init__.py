@@ -10,6 +10,7 @@ from onnx2fx.passes.numerics.model_dtype import find_model_dtype
 from onnx2fx.passes.runner import Pass
 from onnx2fx.recover.affine import make_affines
 from onnx2fx.recover.arguments import name_arguments
+from onnx2fx.recover.blocks.dense import extend_concatenations
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
 from onnx2fx.recover.growing import lift_growing_joins
@@ -21,7 +22,7 @@ from onnx2fx.recover.roles import name_outputs
 from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.ties import settle_ties
 
-_ONLY_FOR_TREES = ("propose_groups", "roll_loops")
+_ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
 
 
 def recovery_passes(flat: bool) -> list[Pass]:
@@ -32,6 +33,7 @@ def recovery_passes(flat: bool) -> list[Pass]:
         Pass("make_layers", make_layers),
         Pass("find_model_dtype", find_model_dtype),
         Pass("name_outputs", name_outputs),
+        Pass("extend_concatenations", extend_concatenations),
         Pass("propose_groups", propose_groups),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("outline", partial(outline, flat=flat)),

@@ -95,10 +95,13 @@ def place_layers(program: Program, flat: bool) -> PathTable:
             notes(node).scope = ()
         for member, path in known.items():
             known[member] = (atom("_".join(("item", *path)[not path[0].isdigit() :])),)
-    elif program.record is Record.NONE:  # then a proposed module outweighs a stray name
+    elif (
+        program.record is Record.NONE
+    ):  # then a proposed module outweighs a table's name
         for node in (node for node in nodes if notes(node).scope):
-            for each in (node, *filter(stored, node.all_input_nodes)):
-                known.pop(notes(each).member, None)  # type: ignore[arg-type]
+            for data in filter(None, map(stored, node.all_input_nodes)):
+                if not data.learned:
+                    known.pop(data, None)
     modules = {(), *(level for node in nodes for level in notes(node).scope)}
     for member, path in known.items():
         if isinstance(member, Stored):

@@ -8,18 +8,18 @@ name there are two calls of one module, so they must use the same weights.
 
 from collections.abc import Callable, Iterable
 
-from onnx2fx.ir.nodes import all_graphs, bodies
+from onnx2fx.ir.nodes import all_graphs, all_nodes, bodies
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.program import Program
+from onnx2fx.recover.blocks import blocks
 from onnx2fx.recover.dataflow import Dataflow
 from onnx2fx.recover.groups import Group
 from onnx2fx.recover.paths import innermost
-from onnx2fx.recover.repeats import repeated_blocks
 
 Proposer = Callable[[Program, Dataflow], Iterable[Group]]
 
 # A later one can propose groups only beside or inside those of an earlier one.
-PROPOSERS: list[Proposer] = [repeated_blocks]
+PROPOSERS: list[Proposer] = [blocks]
 
 
 def propose_groups(program: Program) -> None:
@@ -38,5 +38,7 @@ def _accept(group: Group) -> None:
     scope, *others = {notes(node).scope for node in group.steps}
     if not others:
         inner = (*scope, innermost(scope) + group.path)
-        for node in group.steps:
-            notes(node).scope = inner
+        nested = (n for s in group.steps for body in bodies(s) for n in all_nodes(body))
+        for node in (*group.steps, *nested):
+            if notes(node).scope == scope:
+                notes(node).scope = inner

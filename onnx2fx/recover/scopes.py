@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -15,10 +15,12 @@ from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import paths, roles
+from onnx2fx.recover.blocks.steps import kernel_of
 from onnx2fx.recover.dataflow import Dataflow, members
 from onnx2fx.recover.paths import common_prefix, innermost, is_below
 
 _REPEAT = re.compile(r"(?:item_)?(.+)_\d+")
+_NESTED_SHARE = 0.75  # of the kernels, which must share a scope with another
 
 
 Reader = Callable[[Node], Scope | None]
@@ -135,11 +137,17 @@ def _from_namespaces(source: Node) -> Scope | None:
 
 
 def _if_nested(found: dict[fx.Node, Scope]) -> dict[fx.Node, Scope]:
-    """The scopes less their shared prefix; none if most name only a single layer."""
+    """The scopes less their shared prefix; none if they mostly name single layers."""
     shared = common_prefix(found.values()) if found else ()
     cut, depth = len(innermost(shared)), len(shared)
     found = {n: tuple(path[cut:] for path in s[depth:]) for n, s in found.items()}
-    return found if 2 * sum(len(s) > 1 for s in found.values()) > len(found) else {}
+    kernels = [scope for node, scope in found.items() if kernel_of(node)]
+    counts = Counter(level for scope in kernels for level in scope)
+    nested = sum(counts[scope[0]] > 1 for scope in kernels if scope)
+    if nested <= _NESTED_SHARE * len(kernels):
+        return {}
+    # The first level with a single kernel names that layer. Deeper ones are its ops.
+    return {n: s[: sum(counts[level] > 1 for level in s) + 1] for n, s in found.items()}
 
 
 def _own_weights(node: fx.Node) -> list[Stored]:
