@@ -18,3 +18,8 @@ class Layer:
     tensors: dict[str, Stored] = field(default_factory=dict)  # its whole state dict
     original_path: tuple[str, ...] = ()  # in the source model, if the file tells it
     training: bool = False  # the ONNX file computes what it does after `train()`
+
+    @property
+    def has_weights(self) -> bool:
+        """Learned or quantised ones. An activation's scale is no weight."""
+        return any(slot.startswith("weight") for slot in self.tensors)

@@ -9,7 +9,9 @@ from torch import nn
 
 from onnx2fx.ir.coerce import MAX_LITERAL_ITEMS
 from onnx2fx.reader.stored import Stored
-from onnx2fx.recover.paths import original_path
+from onnx2fx.recover.paths import QUANTISED, original_path
+
+_SCALES = (".scale", ".zero_point")
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,16 @@ class OlderKeys:
 def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
     aliases, literals = {}, {}
     for key, data in tensors.items():
-        if not data.loose:
-            continue
         path = original_path(data) or ()
+        is_quantised = QUANTISED.search(data.name) or key.endswith(_SCALES)
+        if not data.loose and not is_quantised:
+            continue
         names = [".".join(path), "_".join(path)] if path else []  # the second is flat
-        if names and data.numel in data.shape and tensors.keys().isdisjoint(names):
+        fits = is_quantised or data.numel in data.shape
+        if names and fits and tensors.keys().isdisjoint(names):
             aliases[key] = names
-        if data.numel <= MAX_LITERAL_ITEMS and not (data.initializer and len(path) > 1):
+        named = data.initializer and len(path) > 1
+        if data.loose and data.numel <= MAX_LITERAL_ITEMS and not named:
             literals[key] = data.copy()
     if aliases or literals:
         module.register_load_state_dict_pre_hook(OlderKeys(aliases, literals))

@@ -18,6 +18,8 @@ from onnx2fx.recover.instances import make_layers
 from onnx2fx.recover.loops import return_tuples_whole, roll_loops
 from onnx2fx.recover.outline import outline
 from onnx2fx.recover.proposals import propose_groups
+from onnx2fx.recover.quantized.dynamic import make_dynamic_layers
+from onnx2fx.recover.quantized.static import make_static_layers
 from onnx2fx.recover.roles import name_outputs
 from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.ties import settle_ties
@@ -27,8 +29,10 @@ _ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
 
 def recovery_passes(flat: bool) -> list[Pass]:
     passes = [
+        Pass("make_static_layers", make_static_layers),
         Pass("read_scopes", read_scopes),
         Pass("settle_ties", settle_ties),
+        Pass("make_dynamic_layers", make_dynamic_layers),
         Pass("make_affines", make_affines),
         Pass("make_layers", make_layers),
         Pass("find_model_dtype", find_model_dtype),

@@ -201,9 +201,15 @@ def defaults(cls: type) -> dict[str, Any]:
     """Each constructor parameter's default, or `inspect.Parameter.empty`."""
     # The recurrent layers hide their signature behind `*args`.
     source = nn.RNNBase if issubclass(cls, nn.RNNBase) else cls
-    parameters = inspect.signature(source).parameters
+    parameters: dict[str, inspect.Parameter] = {}
+    # A quantised layer passes `*args` on, and in the end to its float twin.
+    for base in source.__mro__:
+        own = inspect.signature(base).parameters
+        parameters = {**own, **parameters}
+        if "args" not in own or base.__module__.startswith("torch."):
+            break
     return {
         name: parameter.default
         for name, parameter in parameters.items()
-        if name != "proj_size"
+        if name not in ("proj_size", "args", "kwargs")
     }

@@ -66,7 +66,7 @@ def weights(node: fx.Node) -> list[Layer | Stored]:
     return [
         member
         for member in members(node)
-        if (member.tensors if isinstance(member, Layer) else member.learned)
+        if (member.has_weights if isinstance(member, Layer) else member.learned)
     ]
 
 

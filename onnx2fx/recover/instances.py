@@ -20,7 +20,7 @@ from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import constants
 from onnx2fx.recover.dataflow import weights
 from onnx2fx.recover.layers import as_layer, as_stateless_layer, become_layer
-from onnx2fx.recover.paths import innermost, original_path
+from onnx2fx.recover.paths import QUANTISED, innermost, original_path
 
 _MAX_STEPS_OF_A_LAYER = 5  # a module may pad or reshape around its one layer
 
@@ -68,6 +68,8 @@ class _Uses:
         self.projections: set[Path] = set()
         for node in all_nodes(program.graph):
             scope, used = notes(node).scope, weights(node)
+            if (called := layer(node)) and called.tensors and called not in used:
+                used.append(called)
             if op_name(node) == "linear":
                 self.projections.add(innermost(scope))
             self.uses.update((innermost(scope), member) for member in used)
@@ -87,14 +89,14 @@ class _Uses:
     def path_of(self, node: fx.Node, found: Layer, own: list[Stored]) -> Path | None:
         for slot, data in found.tensors.items():
             path = None if self.is_borrowed(found, data) else original_path(data)
-            if path and len(path) > 1 and path[-1] == slot:
+            if path and len(path) > 1 and QUANTISED.sub("", path[-1]) == slot:
                 return None if path[:-1] in self.holders else path[:-1]
         module = innermost(notes(node).scope)
         if not module or not self.weights[module] <= {found, *own}:
             return None
         parts: list[Layer | Stored] = [found, *own]
         calls = max(self.uses[module, part] for part in parts) or 1
-        loose = own and self.record is not Record.FUNCTIONS
+        loose = found.has_weights and self.record is not Record.FUNCTIONS
         limit = calls * (_MAX_STEPS_OF_A_LAYER if loose else 1)
         return module if self.steps[module] <= limit else None
 

@@ -69,6 +69,17 @@ def as_layer(node: fx.Node) -> Layer | None:
     return recognise(node.args[0], *args, **kwargs)
 
 
+def float_layer(
+    call: str, weight: Stored, bias: Stored | None, settings: dict[str, Any]
+) -> Layer | None:
+    """The layer for a convolution or `linear` with these operands."""
+    computed: list[fx.Node] = []
+    fx.map_arg(settings, computed.append)
+    if computed or call not in _WITH_WEIGHTS:
+        return None
+    return _WITH_WEIGHTS[call](None, weight, bias, **settings)
+
+
 def as_stateless_layer(node: fx.Node) -> Layer | None:
     """The layer for an activation or pool, so that it can stand in a Sequential."""
     name = op_name(node)

@@ -25,6 +25,8 @@ _SETTINGS = {
     "growth": None,
     "num_groups": None,
     "spatial_dims": 2,
+    "bits": 4,
+    "block_size": 32,
     "num_embeddings": None,
 }
 _DEFAULTS = {**_SETTINGS, "groups": 1}

@@ -14,6 +14,8 @@ MAX_DEPTH = 32
 MODULE_ATTRIBUTES = frozenset(dir(nn.ModuleList()))
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,2}")
+# What quantisers add to the name of a weight or a bias.
+QUANTISED = re.compile(r"_(quantized|Q\d(G\d+)?)$")
 
 Item = TypeVar("Item")
 

@@ -38,6 +38,7 @@ _NOUNS = {
 _LAYERS = {
     "ConvTranspose": "upconv",
     "BatchNorm": "bn",
+    "Dense": "linear",
     "ChannelAffine": "affine",
     "ScalarAffine": "affine",
 }
@@ -127,7 +128,7 @@ def layer_attribute(layer: Layer, call: fx.Node) -> str:
     for user in node.users:
         if has(user, Trait.ATTENTION) and node in user.args[:3]:
             return ("query", "key", "value")[user.args.index(node)]
-    kind = re.sub(r"\dd$", "", layer.cls.__name__)
+    kind = re.sub(r"^(Quantized|Integer|Dynamic|Packed)|\dd$", "", layer.cls.__name__)
     return _LAYERS.get(kind) or ("norm" if "Norm" in kind else kind.lower())
 
 

@@ -8,11 +8,11 @@ from tests.support import arguments, check, code_of, parse, randn
 
 
 def model_code(model):
-    return code_of(model).partition("\nclass ")[2]
+    return code_of(model).partition("\nclass Model")[2]
 
 
 @pytest.mark.parametrize(
-    ("build", "call"), [(cnn, "dynamic_conv("), (text_model, "dynamic_linear(")]
+    ("build", "call"), [(cnn, "DynamicConv2d("), (text_model, "DynamicLinear(")]
 )
 def test_dynamic_layers_are_one_call(build, call, tmp_path):
     original, feeds = build()
@@ -30,7 +30,7 @@ def test_dynamic_layers_are_one_call(build, call, tmp_path):
 def test_an_integer_bias_joins_its_conv():
     model, feeds = conv_with_integer_bias()
     check(model, feeds, rtol=0, atol=0)
-    assert "dynamic_conv(" in model_code(model)
+    assert "DynamicConv1d(" in model_code(model)
     assert "floor" not in model_code(model)
 
 
@@ -48,4 +48,4 @@ def test_a_scale_from_another_tensor_is_not_fused():
         step=scales(4),
     )
     check(model, {"x": randn(2, 8), "other": randn(2, 8, seed=1) * 5})
-    assert "dynamic_linear(" not in model_code(model)
+    assert "dynamic_linear(" not in code_of(model)
