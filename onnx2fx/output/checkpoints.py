@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onnx2fx.ir.coerce import MAX_LITERAL_ITEMS
+from onnx2fx.reader.recipes import Permute
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import QUANTISED, original_path
 
@@ -22,6 +23,7 @@ class OlderKeys:
     aliases: dict[str, list[str]]
     # What older releases wrote into the code, so that no training has changed it.
     literals: dict[str, torch.Tensor]
+    transposed: tuple[str, ...] = ()  # the keys whose alias has the other layout
 
     def __call__(
         self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
@@ -30,7 +32,11 @@ class OlderKeys:
         for key, names in self.aliases.items():
             found = [prefix + name for name in names if prefix + name in state]
             if found and key in present and prefix + key not in state:
-                state[prefix + key] = state.pop(found[0]).reshape(present[key].shape)
+                value, shape = state.pop(found[0]), present[key].shape
+                value = value.T if key in self.transposed else value
+                if value.numel() == 1:  # one scale, where the layer has one per channel
+                    value = value.flatten().repeat(shape.numel())
+                state[prefix + key] = value.reshape(shape)
         missing = {key for key in present if prefix + key not in state}
         if missing <= self.literals.keys():  # or else it is only part of a checkpoint
             for key in missing:
@@ -52,4 +58,10 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
         if data.loose and data.numel <= MAX_LITERAL_ITEMS and not named:
             literals[key] = data.copy()
     if aliases or literals:
-        module.register_load_state_dict_pre_hook(OlderKeys(aliases, literals))
+        flipped = (key for key in aliases if _is_transposed(tensors[key]))
+        hook = OlderKeys(aliases, literals, (*flipped,))
+        module.register_load_state_dict_pre_hook(hook)
+
+
+def _is_transposed(data: Stored) -> bool:
+    return isinstance(data.recipe, Permute) and data.recipe.order == (1, 0)

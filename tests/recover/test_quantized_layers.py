@@ -167,6 +167,22 @@ def test_a_quantised_weight_alone_leaves_the_bias_to_train(node, shape, axis, ki
         assert bias.grad.all()
 
 
+def test_a_checkpoint_in_the_files_layout_still_loads():
+    text = """g (float[N, 4, 7, 7] x) => (y) {
+        w = DequantizeLinear ("fc.weight_quantized", "fc.weight_scale", "fc.zero")
+        y = MatMul (x, w) }"""
+    tensors = {
+        "fc.weight_quantized": codes(np.int8, 7, 7),
+        "fc.weight_scale": np.float32(0.02),
+        "fc.zero": np.int8(3),
+    }
+    module, x = check(parse(text, **tensors), X), torch.from_numpy(X["x"])
+    fresh = onnx2fx.load(parse(text, **{k: 0 * v for k, v in tensors.items()}))
+    fresh.load_state_dict({key: torch.tensor(v) for key, v in tensors.items()})
+    assert isinstance(fresh.fc, nn.Linear)
+    assert torch.equal(fresh(x), module(x))
+
+
 def test_a_shared_weight_is_stored_once():
     text = """g (float[N, 4, 7, 7] x) => (y) {
         w = DequantizeLinear (c_1, s)  h = Conv (x, w)  y = Conv (h, w) }"""

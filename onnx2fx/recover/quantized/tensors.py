@@ -131,10 +131,9 @@ class Codes:
 
 def own_copy(data: Stored, shape: tuple[int, ...]) -> Stored:
     """Files share equal scales among layers. One number is repeated to fill `shape`."""
-    if data.numel == math.prod(shape):
-        return data.with_recipe(data.reshaped(shape).recipe)
-    repeated = data.flattened.sliced(0, [0] * math.prod(shape))
-    return Stored("", repeated.reshaped(shape).recipe)
+    if data.numel != math.prod(shape):
+        data = data.flattened.sliced(0, [0] * math.prod(shape))
+    return data.with_recipe(data.reshaped(shape).recipe)
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
