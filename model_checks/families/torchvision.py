@@ -1,6 +1,7 @@
 """torchvision's models, through the TorchScript exporter."""
 
 from model_checks.comparisons import rows_in_any_order
+from model_checks.expectations import at_most, fused
 from model_checks.registry import Origin, check
 from model_checks.toolkit.export import BATCH, export, positional
 from model_checks.toolkit.samples import imagenet, photos
@@ -10,7 +11,7 @@ TORCHVISION = Origin("torchvision", "random")
 
 
 @check("tv_densenet121", TORCHVISION, model="densenet121")
-@check("tv_swin_t", TORCHVISION, model="swin_t")
+@check("tv_swin_t", TORCHVISION, at_most(300), fused, model="swin_t")
 def classifier(path, model):
     import torchvision
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from onnx2fx.batching.constants import Shrinker
+from onnx2fx.batching.grids import for_every_item
 from onnx2fx.batching.places import KnownSizes, Place
 from onnx2fx.ir import dims
 from onnx2fx.ir.axes.routes import regrouped
@@ -65,6 +66,10 @@ class Adapter:
             inputs[1] = self._reshape(x, axis, inputs[1])
         elif node.op == "Expand":
             inputs[1] = self._listed(x, axis, inputs[1], axis - x.rank)
+        elif node.op == "ScatterND" and (rows := inputs[1]) is not None:
+            grid = for_every_item(x, axis, as_tensor(rows), self.count)
+            if grid and x.dim_at(axis) == self.batch:
+                inputs[1:] = [grid[0], self._fitted(inputs[2], grid[1], x)]
         elif node.op == "AffineGrid":
             inputs[1] = self._listed(x, axis, inputs[1], 0)
         elif node.op == "Resize" and len(inputs) == 4:

@@ -13,6 +13,7 @@ from torch import fx
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.writer import Binding
 from onnx2fx.ir import containers
+from onnx2fx.ir.assignment import assigned
 from onnx2fx.ir.nodes import DEVICE, info
 from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import Limit, float_dtype, limit_of, may_widen
@@ -103,6 +104,9 @@ class Renderer:
             return self._operation(_OPERATORS[target])
         if target is operator.getitem:
             return ast.Subscript(self._beside(args[0]), self._key(args[1]))
+        if target is assigned:  # in the parts that its statements are made of
+            parts = self._beside(args[0]), self._key(args[1]), self._beside(args[2], 0)
+            return syntax.call("_", *parts)
         if target is operator.call:
             return self._call(self._beside(args[0]), args[1:])
         if target is getattr:

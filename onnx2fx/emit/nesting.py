@@ -15,6 +15,7 @@ from onnx2fx.emit import syntax
 from onnx2fx.emit.expressions import Expression, render
 from onnx2fx.emit.variables import Suggestions
 from onnx2fx.ir import control
+from onnx2fx.ir.assignment import assigned
 from onnx2fx.ir.containers import or_default, present
 from onnx2fx.ir.nodes import bodies, info, op_name
 from onnx2fx.ir.notes import notes
@@ -117,7 +118,8 @@ def _may_nest_in(user: fx.Node) -> list[fx.Node]:
         node
         for node, count in uses.items()
         if count == len(node.users) == 1
-        and not (bodies(node) or node in captured or node.target is or_default)
+        and not (bodies(node) or node in captured)
+        and node.target not in (or_default, assigned)
         and (user.op == "output" or not notes(node).name)
         # Reading a size late would keep its tensor alive, and its variable from reuse.
         and (op_name(node) != "size" or max(node.all_input_nodes[0].users) >= user)

@@ -14,9 +14,11 @@ from onnx2fx.emit.nesting import Statement, plan
 from onnx2fx.emit.suite import Suite, variable
 from onnx2fx.emit.syntax import call, names_in
 from onnx2fx.ir import containers, control
+from onnx2fx.ir.assignment import assigned
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.nodes import bodies, info, placeholders, results
+from onnx2fx.ir.nodes import bodies, info, op_name, placeholders, results
 from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
 
 _LASTING = 6  # statements; a value that lives longer gets a name of its own
 _FLAG = Info(torch.bool, (), host=True)
@@ -49,7 +51,9 @@ def print_graph(suite: Suite, graph: fx.Graph, owned: list[fx.Node]) -> list[ast
             for target in statement.targets
         ]
         statement.lasting = [end - index > _LASTING for end in ends]
-        if statement.reads_shape or not bodies(statement.node):
+        if statement.node.target is assigned and not statement.reads_shape:
+            _slice_assignment(suite, statement)
+        elif statement.reads_shape or not bodies(statement.node):
             _assignment(suite, statement)
         elif statement.node.target is control.branch:
             _branch(suite, statement)
@@ -90,6 +94,33 @@ def _assignment(suite: Suite, statement: Statement) -> None:
         suite.emit(ast.If(value.test, [ast.Assign([target], value.body)], []))
     else:
         suite.emit(ast.Assign([target], value), node)
+
+
+def _slice_assignment(suite: Suite, statement: Statement) -> None:
+    node = statement.node
+    source: Any = node.args[0]
+    tree: Any = render(node, suite).tree
+    start, key, value = tree.args
+    name, read = variable(start), names_in(key, value)
+    # Any other result may be a view, or be kept by autograd for the backward pass.
+    fresh = source.target is assigned or has(source, Trait.FILL)
+    uses = [user for user in source.users if op_name(user) != "size"]
+    alone = fresh and uses == [node] and source is not node.args[2]
+    if alone and name and name in statement.dying:
+        suite.variables.release(set(statement.dying) - {name})
+        suite.bind([node], name)
+    else:
+        values, spared = suite.pending, read - suite.variables.live
+        suite.variables.live |= spared
+        [name] = suite.name_targets(statement, keep=read)
+        suite.variables.release(spared | read.intersection(statement.dying))
+        is_new = alone and not variable(start)
+        copy = start if is_new else call(ast.Attribute(start, "clone"))
+        suite.pending = []
+        suite.emit(ast.Assign([ast.Name(name)], copy))
+        suite.pending = values
+    suite.pending += notes(node).values
+    suite.emit(ast.Assign([ast.Subscript(ast.Name(name), key)], value), node)
 
 
 def _branch(suite: Suite, statement: Statement) -> None:

@@ -140,6 +140,7 @@ _define(
     hardswish hardsigmoid hardtanh""",
     Trait.ACTIVATION | Trait.UNARY | Trait.KEEPS_TYPE,
 )
+_define("assignment.assigned", Trait.KEEPS_TYPE)
 _define("masked_fill softmax log_softmax normalize", Trait.KEEPS_TYPE)
 _define(
     """add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift div fmod

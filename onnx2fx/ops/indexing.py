@@ -12,6 +12,7 @@ from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
+from onnx2fx.ops.regular_indices import write_along, write_rows
 from onnx2fx.runtime import indexing
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -67,6 +68,9 @@ def scatter_elements(
     reduction: str = "none",
 ) -> Tensor:
     x.axis(axis)
+    sliced = write_along(x, axis, indices, updates) if reduction == "none" else None
+    if sliced is not None:
+        return sliced
     arguments = axis, _positions(indices, x, axis), updates
     match _reduction(reduction):
         case None:
@@ -111,6 +115,8 @@ def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
     reduce = _reduction(reduction)
+    if reduce is None and (sliced := write_rows(x, indices, updates)) is not None:
+        return sliced
     if reduce in (None, "sum") and (columns := _columns(indices)) is not None:
         options = {"accumulate": True} if reduce else {}
         return x.index_put(columns, updates, **options).like(x)

@@ -15,6 +15,7 @@ from onnx2fx.passes.fuse import (
     images,
     linear,
     norms,
+    windows,
 )
 from onnx2fx.passes.layout import choose_layouts
 from onnx2fx.passes.numerics import allow_other_dtypes
@@ -23,9 +24,11 @@ from onnx2fx.passes.numerics.spectrum_angles import guard_phases
 from onnx2fx.passes.runner import Pass, each_graph
 from onnx2fx.passes.sharing import separate_stored, share_subexpressions
 from onnx2fx.passes.simplify import (
+    assignments,
     chains,
     elementwise,
     indexing,
+    joins,
     ranges,
     reductions,
     views,
@@ -33,7 +36,13 @@ from onnx2fx.passes.simplify import (
 from onnx2fx.passes.weights import adopt_layouts
 
 SIMPLIFY = Rules(
-    elementwise.RULES, views.RULES, indexing.RULES, ranges.RULES, reductions.RULES
+    elementwise.RULES,
+    views.RULES,
+    indexing.RULES,
+    ranges.RULES,
+    assignments.RULES,
+    joins.RULES,
+    reductions.RULES,
 )
 FUSE = Rules(
     linear.RULES,
@@ -41,12 +50,15 @@ FUSE = Rules(
     activations.RULES,
     images.RULES,
     dropout.RULES,
+    windows.RULES,
     SIMPLIFY,
 )
 FUSE_LATER = Rules(
     biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, FUSE
 )
-FINISH = Rules(linear.LEFTOVERS, elementwise.LATER, ranges.LATER)
+FINISH = Rules(
+    linear.LEFTOVERS, elementwise.LATER, ranges.LATER, joins.LATER, windows.LATER
+)
 AFTER_LAYOUT = Rules(FUSE_LATER, chains.RULES)
 
 

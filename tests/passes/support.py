@@ -1,8 +1,12 @@
 """Checks a small model against onnxruntime, and tells which calls are left in it."""
 
+import io
+import warnings
 from collections import Counter
 
 import numpy as np
+import onnx
+import torch
 
 from onnx2fx import pipeline
 from onnx2fx.ir.nodes import all_nodes, info, op_name, stored
@@ -55,3 +59,17 @@ def calls(model, *feeds, **options):
 
 def x_of(*shape):
     return {"x": randn(*shape)}
+
+
+def exported(function, x, free_axes=()):
+    """What the TorchScript exporter makes of a function of one tensor."""
+    file, module = io.BytesIO(), torch.nn.Module()
+    module.forward = function
+    sizes = {"x": {axis: f"size{axis}" for axis in free_axes}}
+    with warnings.catch_warnings(action="ignore"):
+        inputs, options = (
+            (torch.from_numpy(x),),
+            {"input_names": ["x"], "dynamo": False},
+        )
+        torch.onnx.export(module, inputs, file, dynamic_axes=sizes, **options)
+    return onnx.load_from_string(file.getvalue())

@@ -94,6 +94,18 @@ def put(x: Operand, indices: Operand, updates: Operand, *_: Any, **__: Any) -> A
     return Axes(x.rank, (aligned(x, 0, range(depth)), written))
 
 
+def assigned(x: Operand, key: Any, value: Any) -> Axes:
+    placed = key_by_axis(x, key)
+    cut = frozenset(axis for axis, item in placed if axis is not None and item != _ALL)
+    routes = [aligned(x, 0, cut)]
+    if isinstance(value, Operand):
+        kept = [axis for axis, item in placed if isinstance(item, slice)]
+        to = [*[None] * value.rank, *kept][len(kept) :]
+        mixed = frozenset(a for a, axis in enumerate(to) if axis in cut)
+        routes.append(Route(value, tuple(to), mixed))
+    return Axes(x.rank, tuple(routes))
+
+
 def one_hot(indices: Operand, depth: Any, dim: Any) -> Axes:
     at = position(dim, indices.rank + 1)
     return reordered(indices, [*range(at), None, *range(at, indices.rank)])

@@ -82,6 +82,7 @@ _NAMES: dict[str, AxisRule] = {
     "scatter scatter_add scatter_reduce indexing.scatter_mean": indexing.scatter,
     "indexing.gather_nd": indexing.gather_nd,
     "index_put indexing.scatter_nd": indexing.put,
+    "assignment.assigned": indexing.assigned,
     "creation.one_hot_mask": indexing.one_hot,
     "indexing.reverse_prefixes": layers.reverse_prefixes,
     "packing.gather_quantized": lambda table, indices, *_, axis=0, **__: Axes(

@@ -7,6 +7,7 @@ from torch import fx
 
 from onnx2fx.ir.dims import Dim
 from onnx2fx.ir.info import Info
+from onnx2fx.ir.keys import ALL, Key, shortest_key, spelled_out
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.scalars import Scalar
@@ -27,9 +28,6 @@ RULES = Rules()
 # For when each slice has its final form.
 LATER = Rules()
 
-Key = list[Any]
-ALL = slice(None)
-
 
 def full_key(node: fx.Node) -> Key | None:
     """The call as basic indexing: an item for each axis, and None for each new one."""
@@ -48,20 +46,12 @@ def full_key(node: fx.Node) -> Key | None:
         return [0 if a in items or a - rank in items else ALL for a in range(rank)]
     if not all(i in (None, ...) or type(i) in (int, slice, Scalar) for i in items):
         return None
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = [ALL] * (rank - sum(i not in (None, ...) for i in items))
-    return items
+    return spelled_out(key, rank)
 
 
 def indexed(x: Tensor, key: Key) -> Tensor:
     """`x[key]`, with as few colons as can be."""
-    used = [position for position, item in enumerate(key) if item != ALL]
-    if not used:
-        return x
-    items = key[: used[-1] + 1]
-    if used[0] >= 2 and len(items) == len(key) and not (used[0] == 2 and None in key):
-        items = [..., *key[used[0] :]]
-    return x[items[0] if len(items) == 1 else tuple(items)]
+    return x if all(item == ALL for item in key) else x[shortest_key(key)]
 
 
 @RULES.add(lambda x, key: either(x[key], x.unsqueeze(key), x.squeeze(key)))
@@ -72,11 +62,12 @@ def merge_indexing(x: Tensor, root: Tensor) -> Tensor | None:
     if not used_once(x) and not all(item in (None, ALL) for item in inner + outer):
         return None
     source: Tensor = wrap(x.node.args[0])
-    key = _composed(inner, outer, list(source.shape or ()))
+    key = composed(inner, outer, list(source.shape or ()))
     return None if key is None else indexed(source, key)
 
 
-def _composed(inner: Key, outer: Key, sizes: list[Dim]) -> Key | None:
+def composed(inner: Key, outer: Key, sizes: list[Dim]) -> Key | None:
+    """One key for `x[inner][outer]`, where `x` has these sizes."""
     key: Key = []
     rest = list(outer)
     for first in inner:
@@ -100,7 +91,7 @@ def _composed(inner: Key, outer: Key, sizes: list[Dim]) -> Key | None:
 
 def _narrowed(first: slice, second: Any, size: Dim) -> int | slice | None:
     """One item that does what two do in turn to an axis of this size."""
-    if not isinstance(size, int) or not _is_fixed(first) or not _is_fixed(second):
+    if not isinstance(size, int) or not is_fixed(first) or not is_fixed(second):
         return None
     try:
         picks = range(size)[first][second]
@@ -112,7 +103,7 @@ def _narrowed(first: slice, second: Any, size: Dim) -> int | slice | None:
     return slice(picks.start or None, stop, None if picks.step == 1 else picks.step)
 
 
-def _is_fixed(item: Any) -> bool:
+def is_fixed(item: Any) -> bool:
     parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
     return all(part is None or isinstance(part, int) for part in parts)
 
@@ -121,18 +112,27 @@ def _is_fixed(item: Any) -> bool:
 def stack(parts: tuple[Tensor, ...], dim: int, root: Tensor) -> Tensor | None:
     if not root.rank:
         return None
-    wanted = [None if a == dim % root.rank else ALL for a in range(root.rank)]
-    if any(full_key(part.node) != wanted for part in parts):
-        return None
-    sources = [wrap(part.node.args[0]) for part in parts]
+    keys = [full_key(part.node) or [] for part in parts]
+    for part, key in zip(parts, keys, strict=True):
+        axes = [
+            at for at, item in enumerate(key) if item is None or type(item) is slice
+        ]
+        if len(axes) != root.rank or key.pop(axes[dim]) is not None:
+            return None
+        if not used_once(part) and any(item != ALL for item in key):
+            return None
+    sources = []
+    for part, key in zip(parts, keys, strict=True):
+        with before(root.node, part.node):
+            sources.append(indexed(wrap(part.node.args[0]), key))
     return call(torch.stack, sources, **({"dim": dim} if dim else {}))
 
 
-def _piece(node: fx.Node) -> tuple[int, range, bool] | None:
+def piece_of(node: fx.Node) -> tuple[int, range, bool] | None:
     """The axis and the run along it that `node` takes, and whether the axis goes."""
     key = full_key(node) if op_name(node) == "getitem" else None
     used = [(axis, item) for axis, item in enumerate(key or ()) if item != ALL]
-    if len(used) != 1 or used[0][1] is None or not _is_fixed(used[0][1]):
+    if len(used) != 1 or used[0][1] is None or not is_fixed(used[0][1]):
         return None
     [(axis, item)] = used
     if not isinstance(size := wrap(node.args[0]).dim_at(axis), int) or not size:
@@ -145,7 +145,7 @@ def _piece(node: fx.Node) -> tuple[int, range, bool] | None:
 
 @RULES.add(lambda parts, dim, key: parts.cat(dim)[key], shared=True)
 def part_of_join(dim: int, root: Tensor) -> Tensor | None:
-    piece, joined = _piece(root.node), root.node.all_input_nodes[0]
+    piece, joined = piece_of(root.node), root.node.all_input_nodes[0]
     if piece is None or piece[2] or piece[0] != Tensor(joined).axis(dim):
         return None
     parts: Any = joined.args[0]
@@ -169,7 +169,7 @@ def _runs(parts: Any, dim: int) -> dict[range, int]:
 @LATER.add(lambda x, key: x[key])
 def split(x: Tensor, root: Tensor) -> Tensor | None:
     """Slices that tile an axis."""
-    first = _piece(root.node)
+    first = piece_of(root.node)
     if first is None or first[1].start or x.stored:
         return None
     axis, _, drops = first
@@ -177,7 +177,7 @@ def split(x: Tensor, root: Tensor) -> Tensor | None:
         user: piece[1]
         for user in x.node.users
         if same_module(user, root.node)
-        if (piece := _piece(user)) and (piece[0], piece[2]) == (axis, drops)
+        if (piece := piece_of(user)) and (piece[0], piece[2]) == (axis, drops)
     }
     nodes = sorted(runs, key=lambda user: runs[user].start)
     edges = [0, *(runs[node].stop for node in nodes)]

@@ -1,0 +1,102 @@
+"""One flat `cat`, and the `roll` that exporters spell as a `cat` of two slices."""
+
+from typing import Any
+
+import torch
+
+from onnx2fx.ir import dims
+from onnx2fx.ir.keys import ALL
+from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.scalars import Scalar, value_of
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import inputs_of, same_module, used_once, wrap
+from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.pattern import AnyCall, Call
+from onnx2fx.passes.simplify.indexing import full_key
+
+RULES = Rules()
+# For after the rules that know a `cat` by its parts.
+LATER = Rules()
+
+
+@LATER.add(lambda parts, dim: parts.cat(dim))
+def flat_join(parts: tuple[Tensor, ...], dim: int, root: Tensor) -> Tensor | None:
+    # The outermost takes in all at once, or a long chain would take quadratic time.
+    if any(_inner_parts(root, Tensor(user)) for user in root.node.users):
+        return None
+    flat, pending = [], [(part, root) for part in reversed(parts)]
+    while pending:
+        part, outer = pending.pop()
+        if inner := _inner_parts(part, outer):
+            pending += [(each, part) for each in reversed(inner)]
+        else:
+            flat.append(part)
+    if len(flat) == len(parts):
+        return None
+    return call(torch.cat, flat, **({"dim": dim} if dim else {}))
+
+
+def _inner_parts(x: Tensor, outer: Tensor) -> Any:
+    """The parts of `x`, if `outer` could join them itself."""
+    if not used_once(x) or not x.rank or not same_module(x.node, outer.node):
+        return None
+    joins = inputs_of(x, "cat"), inputs_of(outer, "cat")
+    if not all(
+        j and isinstance(j[0], list | tuple) and type(j[1]) is int for j in joins
+    ):
+        return None
+    inner, around = (join or () for join in joins)
+    return inner[0] if x.axis(inner[1]) == x.axis(around[1]) else None
+
+
+@RULES.add(lambda x, a, b, dim: Call("cat", ((x[a], x[b]), dim)))
+def roll(x: Tensor, dim: int, root: Tensor) -> Tensor | None:
+    keys = [full_key(part.node) for part in wrap(root.node.args[0])]
+    if not x.shape or not all(key and len(key) == len(x.shape) for key in keys):
+        return None
+    axis, (tail, head) = x.axis(dim), (key or [] for key in keys)
+    last, first = tail.pop(axis), head.pop(axis)
+    if any(item != ALL for item in tail + head):
+        return None
+    if not isinstance(last, slice) or last != slice(last.start, None):
+        return None
+    if not isinstance(first, slice) or first != slice(first.stop):
+        return None
+    cut = _cut(last.start, first.stop, x.shape[axis])
+    return x.roll(-cut, dims=-1 if axis + 1 == x.rank else axis) if cut else None
+
+
+def _cut(start: Any, stop: Any, size: dims.Dim) -> int | None:
+    """Where `start:` and `:stop` meet, if that is the same for any length."""
+    if isinstance(start, Scalar) and isinstance(stop, Scalar):
+        if start.node is not stop.node or op_name(start.node) != "mod":
+            return None
+        cut, length = wrap(start.node.args)
+        return cut if type(cut) is int and value_of(length) == size else None
+    if type(start) is not int or type(stop) is not int:
+        return None
+    # On an axis that is shorter than the cut, slices stop at the end and don't wrap.
+    if max(abs(start), abs(stop)) > max(dims.lowest(size), 1):
+        return None
+    if not isinstance(size, int):
+        return start if start == stop else None
+    is_cut = len(range(size)[start:]) + len(range(size)[:stop]) == size > 0
+    return min(start % size, start % size - size, key=abs) if is_cut else None
+
+
+@RULES.add(lambda: AnyCall(("roll",)))
+def merge_rolls(root: Tensor) -> Tensor | None:
+    x: Tensor = wrap(root.node.args[0])
+    rolls = [x.node, root.node]
+    if not all(op_name(n) == "roll" and "dims" in n.kwargs for n in rolls):
+        return None
+    if not used_once(x) or not same_module(*rolls):
+        return None
+    shifts = tuple(shift for n in rolls for shift in _listed(n.args[1]))
+    axes = tuple(axis for n in rolls for axis in _listed(n.kwargs["dims"]))
+    source: Tensor = wrap(x.node.args[0])
+    return source.roll(shifts, dims=axes) if len(set(axes)) == len(axes) else None
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
