@@ -178,7 +178,7 @@ _define(
 _define("reshape permute expand squeeze repeat", Trait.VARIADIC)
 _define("reshape view expand repeat zeros ones layer_norm rms_norm", Trait.SIZED)
 _define("split pad", Trait.SIZED_ONCE)
-_define("mean sum amax", dim=None, keepdim=False)
+_define("mean sum amax amin", dim=None, keepdim=False)
 _define("norm", p=2, dim=None, keepdim=False)
 _define("linalg_vector_norm", ord=2, dim=None, keepdim=False)
 _define("softmax", dim=None)

@@ -405,3 +405,45 @@ def test_a_bias_and_then_a_choice(low, fuses):
     body = "r = MatMul(v, t) b = Add(s, r) i = Not(m) z = Where(i, low, b)"
     model = attention(SCORES + body + PLAIN, QKV + ", bool[B, 1, 1, N] m", low=low)
     assert calls(model, feeds(m=FLAGS)).get(SDPA, 0) == fuses
+
+
+@pytest.mark.parametrize(("axis", "fuses"), [(3, True), (2, False)])
+def test_weights_that_are_masked_and_scaled_again(axis, fuses):
+    body = """p = Softmax(s) f = Cast<to=1>(m) kept = Mul(p, f)
+        t2 = ReduceSum(kept, axis) some = Greater(t2, zero) d = Where(some, t2, one)
+        r = Div(kept, d) g = Where(some, r, zero) y = MatMul(g, v)"""
+    model = attention(SCORES + body, QKV + ", bool[B, 1, 1, N] m", axis=[axis])
+    assert (calls(model, feeds(m=FLAGS)) == {SDPA: 1}) == fuses
+
+
+def test_a_bias_in_one_shape_and_a_mask_in_another():
+    body = """a = Reshape(q, three) b = Reshape(k, three) c = Reshape(v, three)
+        u = MatMul(a, b) bias = Tanh(c) s = Add(u, bias) r = Reshape(s, four)
+        z = Add(r, m) p = Softmax(z) f = Reshape(p, three) y = MatMul(f, c)"""
+    found = cubic(body)
+    assert (SDPA in found, "matmul" in found) == (True, False)
+
+
+def test_heads_as_tf2onnx_expands_an_einsum():
+    """It adds spare axes, and puts the heads into the batch for each product."""
+    body = "q = Tanh(x) k = Neg(x) v = Abs(x) " + "".join(
+        f"""{x}0 = Reshape({x}, spare) {x}1 = Squeeze({x}0, last)
+        {x}2 = Unsqueeze({x}1, second) {x}3 = Transpose<perm=[0, 3, 1, 2, 4]>({x}2)
+        {x}4 = Reshape({x}3, flat) """
+        for x in "qkv"
+    )
+    body += """t = Transpose<perm=[0, 2, 1]>(k4) u = MatMul(q4, t)
+        r = Reshape(u, scores) e = Squeeze(r, last) z = Mul(e, half) p = Softmax(z)
+        f = Reshape(p, rows) o = MatMul(f, v4) y = Reshape(o, heads)"""
+    sizes = {"spare": [0, 0, 2, 4, 1], "flat": [-1, 3, 4], "rows": [-1, 3, 3]}
+    sizes |= {"scores": [-1, 2, 3, 3, 1], "heads": [-1, 2, 3, 4]}
+    model = attention(body, "float[B, 3, 8] x", last=[4], second=[1], **sizes)
+    found = calls(model, {"x": randn(2, 3, 8)})
+    assert (found["reshape"], found["transpose"], found[SDPA]) == (3, 3, 1)
+
+
+def test_heads_repeated_by_a_tile():
+    body = "a = Unsqueeze(x, axis) b = Tile(a, counts) y = Reshape(b, merged)"
+    sizes = {"axis": [2], "counts": [1, 1, 3, 1], "merged": [2, 6, 4]}
+    model = build("float[2, 2, 4] x", body, **sizes)
+    assert calls(model, {"x": randn(2, 2, 4)}) == {"repeat_interleave": 1}

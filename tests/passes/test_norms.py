@@ -177,3 +177,61 @@ def test_layer_norm_through_a_batch_norm(fill, fuses):
         "float[B, N, 3] x", body, rows=[1, -1, 3, 1], axes=[0, 2, 3], **weights
     )
     assert (calls(model, x_of(2, 4, 3)) == {"layer_norm": 1}) == fuses
+
+
+@pytest.mark.parametrize(("extreme", "fuses"), [("Min", True), ("Mean", False)])
+def test_layer_norm_with_the_guards_of_jax2onnx(extreme, fuses):
+    body = f"""m = ReduceMean(x, axes) d = Sub(x, m) low = Reduce{extreme}(x, axes)
+        high = ReduceMax(x, axes) level = Equal(low, high) z = Sub(m, m)
+        zero = Constant<value_float=0.0>() finite = Equal(z, zero)
+        both = And(level, finite) c = Where(both, zero, d) s = Mul(c, c)
+        wide = Cast<to=11>(s) p = ReduceMean(wide, axes) v = Cast<to=1>(p)
+        e = Add(v, eps) r = Sqrt(e) n = Div(c, r) """
+    x = randn(2, 4, 4)
+    x[0] = 0.3
+    assert (calls(norm(body + AFFINE), {"x": x}) == {"layer_norm": 1}) == fuses
+
+
+def channels_last(grouping, axes, shape, inside):
+    """Keras scales the groups, and Flax the channels once they are joined again."""
+    body = "shape = Shape(image) x = Reshape(image, grouping) "
+    body += CENTRE + POWER
+    if inside:
+        body += (
+            "n = Div(c, r) " + AFFINE.replace("y =", "o =") + " y = Reshape(o, shape)"
+        )
+    else:
+        body += "o = Div(c, r) n = Reshape(o, shape) " + AFFINE
+    weights = {"norm_weight": randn(*shape), "norm_bias": randn(*shape, seed=1)}
+    numbers = {"grouping": grouping, "axes": axes, "two": 2.0, "eps": 1e-3}
+    model = build("float[N, 6, 6, 6] image", body, **numbers, **weights)
+    return set(calls(model, {"image": randn(2, 6, 6, 6)}))
+
+
+@pytest.mark.parametrize(
+    ("grouping", "axes", "shape", "inside", "left"),
+    [
+        ([0, 6, 6, 2, 3], [1, 2, 4], (2, 3), True, {"group_norm"}),
+        ([0, 6, 6, 2, 3], [1, 2, 4], (6,), False, {"group_norm"}),
+        ([0, 6, 6, 6, 1], [1, 2, 4], (6,), False, {"instance_norm"}),
+        ([0, 6, 6, 6], [1, 2], (6,), False, {"instance_norm"}),
+        ([0, 6, 6, 2, 3], [1, 2, 4], (6, 1), False, {"group_norm", "mul", "add"}),
+    ],
+)
+def test_norms_of_channels_that_are_last(grouping, axes, shape, inside, left):
+    assert channels_last(grouping, axes, shape, inside) == {"permute", *left}
+
+
+@pytest.mark.parametrize("axes", [[1, 4], [0, 1, 2], [2, 3, 1], [1, 3, 4]])
+def test_other_axes_make_no_group_norm(axes):
+    assert "group_norm" not in channels_last([0, 6, 6, 2, 3], axes, (6,), False)
+
+
+@pytest.mark.parametrize(("eps", "fuses"), [(1e-12, True), (4.0, True), (-1.0, False)])
+def test_normalize_as_tensorflow_writes_it(eps, fuses):
+    body = """q = Mul(x, x) s = ReduceSum(q, axes) c = Max(s, eps) r = Sqrt(c)
+        i = Reciprocal(r) y = Mul(x, i)"""
+    x = randn(3, 4)
+    x[0] = 0
+    found = calls(build("float[N, 4] x", body, axes=[1], eps=eps), {"x": x})
+    assert (found == {"normalize": 1}) == fuses

@@ -93,3 +93,48 @@ def test_a_softmax_as_jax_writes_it(axis, fuses):
         d = Sub(x, m) e = Exp(d) s = ReduceSum(e, axis) y = Div(e, s)"""
     model = build("float[N, 3, 3] x", body, last=[2], axis=[axis], low=-np.inf)
     assert (calls(model, x_of(2, 3, 3)) == {"softmax": 1}) == fuses
+
+
+@pytest.mark.parametrize(
+    ("flags", "goes"), [("bool {1}", True), ("bool[3] {1, 0, 1}", False)]
+)
+def test_a_choice_that_is_fixed(flags, goes):
+    body = f"m = Constant<value={flags}>() h = Tanh(x) y = Where(m, h, x)"
+    assert (calls(build("float[3] x", body), x_of(3)) == {"tanh": 1}) == goes
+
+
+@pytest.mark.parametrize(("flag", "goes"), [(1, True), (0, False)])
+def test_flags_that_are_broadcast_by_a_conjunction(flag, goes):
+    body = f"""t = Constant<value=bool {{{flag}}}>() s = Shape(x) e = Expand(t, s)
+        r = ReduceMax(x, axes) m = Greater(r, one) y = And(e, m)"""
+    model = build("float[N, 3] x", body, axes=[1], one=1.0)
+    assert ("and_" not in calls(model, x_of(8, 3))) == goes
+
+
+@pytest.mark.parametrize(("outputs", "fuses"), [("y", True), ("y, e", False)])
+def test_not_equal(outputs, fuses):
+    model = build("float[3] x", "e = Equal(x, one) y = Not(e)", outputs, one=1.0)
+    x = np.array([1, 2, np.nan], np.float32)
+    assert (calls(model, {"x": x}) == {"ne": 1}) == fuses
+
+
+@pytest.mark.parametrize(("order", "fuses"), [("i, j", True), ("j, i", False)])
+def test_a_triangle_from_running_sums(order, fuses):
+    body = f"""one = Constant<value=int32 {{1}}>() s = Shape(x) e = Expand(one, s)
+        i = CumSum(e, rows) j = CumSum(e, columns) y = GreaterOrEqual({order})"""
+    model = build("float[1, M, N] x", body, rows=-2, columns=-1)
+    assert ("tril" in calls(model, x_of(1, 3, 4))) == fuses
+
+
+@pytest.mark.parametrize(("outputs", "fuses"), [("y", True), ("y, r", False)])
+def test_spare_axes_that_are_dropped_at_once(outputs, fuses):
+    body = "r = Reshape(x, sizes) y = Squeeze(r, axes)"
+    model = build("float[N, 6] x", body, outputs, sizes=[-1, 2, 3, 1, 1], axes=[3, 4])
+    assert (calls(model, x_of(2, 6)) == {"reshape": 1}) == fuses
+
+
+def test_gelu_with_erfc_spelled_by_erf():
+    body = """h = Mul(half, x) n = Neg(x) s = Mul(n, root) e = Erf(s) g = Sub(one, e)
+        y = Mul(h, g)"""
+    model = build("float[N] x", body, half=0.5, root=0.5**0.5, one=1.0)
+    assert calls(model, x_of(5)) == {"gelu": 1}

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import Pattern, either, over, product
-from onnx2fx.passes.predicates import is_float
+from onnx2fx.passes.pattern import Call, Pattern, either, over, product
+from onnx2fx.passes.predicates import broadcasts_into, is_float
 
 RULES = Rules()
 
@@ -39,7 +40,8 @@ def gelu(x: Tensor) -> Tensor | None:
 
 def _erfc_gate(x: Pattern) -> Pattern:
     root = math.sqrt(2)
-    return either(over(-x, root), over(x, -root), -over(x, root)).erfc()
+    scaled = either(over(-x, root), over(x, -root), -over(x, root))
+    return either(scaled.erfc(), 1 - scaled.erf())
 
 
 @RULES.add(lambda x: product(x, _erfc_gate(x), 0.5), anchor="erfc")
@@ -96,6 +98,27 @@ def _softmax(x: Pattern, dim: Pattern, again: Pattern) -> Any:
 def softmax(x: Tensor, dim: Any, again: Any) -> Tensor | None:
     axis = _one_axis(x, dim, again)
     return None if axis is None else x.softmax(dim=axis)
+
+
+def _renormalised(
+    x: Pattern, dim: Pattern, again: Pattern, flags: Pattern, dtype: Pattern
+) -> Any:
+    kept = x.softmax(dim) * flags.to(dtype)
+    total = kept.sum(again, True)
+    some = Call("gt", (total, 0))
+    return some.where(kept / some.where(total, 1), 0)
+
+
+@RULES.add(_renormalised, anchor="softmax")
+def masked_softmax(x: Tensor, dim: Any, again: Any, flags: Tensor) -> Tensor | None:
+    """jax2onnx masks the weights, and scales those that are left to a sum of 1."""
+    axis = _one_axis(x, dim, again)
+    if axis is None or flags.info.dtype != torch.bool:
+        return None
+    if not broadcasts_into(flags.shape, x.shape):
+        return None
+    p = call(torch.where, flags, x, -math.inf).softmax(dim=axis)
+    return p.masked_fill(p.isnan(), 0)
 
 
 def _log_softmax(x: Pattern, dim: Pattern, again: Pattern) -> Any:

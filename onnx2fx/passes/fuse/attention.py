@@ -1,7 +1,7 @@
 """Finds `scaled_dot_product_attention` by walking outward from a softmax."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -45,6 +45,15 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """One way to take the input of a softmax for scores with masks on top."""
+
+    scores: Labelled
+    frame: Labelled  # the same, in the shape that the masks line up with
+    masks: tuple[Mask, ...]
+
+
+@dataclass(frozen=True)
 class Weighing:
     """The product of the weights and the values."""
 
@@ -60,14 +69,28 @@ def attention(root: Tensor) -> Tensor | None:
         weighing = _weighing(product)
         if (weights := _weights(weighing.weights)) is None:
             continue
-        masked = _before_reshapes(weights.scores)
-        for scores, masks in unmasked(masked.x, ()):
-            if scores.rank == masked.x.rank:
-                with before(root.node, weights.softmax.node):
-                    result = _fused(replace(masked, x=scores), masks, weights, weighing)
-                if result is not None:
+        with before(root.node, weights.softmax.node):
+            for reading in _readings(weights.scores):
+                if (result := _fused(reading, weights, weighing)) is not None:
                     return result
     return None
+
+
+def _readings(scores: Labelled) -> Iterator[Reading]:
+    masked = _before_reshapes(scores)
+    for x, masks in unmasked(masked.x, ()):
+        if x.rank != masked.x.rank:
+            continue
+        frame = replace(masked, x=x)
+        yield Reading(frame, frame, masks)
+        # DeBERTa adds its bias while the heads are still part of the batch.
+        inner = _before_reshapes(frame)
+        terms = inner is not frame and used_once(inner.x) and inputs_of(inner.x, "add")
+        for plain, bias in (terms, terms[::-1]) if terms else ():
+            if all(isinstance(y, Tensor) and y.shape == inner.x.shape for y in terms):
+                term = _regrouped(bias, _batch(inner), _batch(frame), inner.x)
+                if term is not None:
+                    yield Reading(replace(inner, x=plain), frame, (*masks, Mask(term)))
 
 
 def _weighing(product: Product) -> Weighing:
@@ -145,9 +168,8 @@ def _without_factor(x: Tensor) -> tuple[Tensor, Scale]:
     return next(alike, x), Scale()
 
 
-def _fused(
-    scores: Labelled, masks: tuple[Mask, ...], weights: Weights, weighing: Weighing
-) -> Tensor | None:
+def _fused(reading: Reading, weights: Weights, weighing: Weighing) -> Tensor | None:
+    scores, frame, masks = reading.scores, reading.frame, reading.masks
     bare, _ = _before_views(scores, _without_factor)
     scoring = product_of(bare.x) if used_once(bare.x) else None
     if scoring is None or bare.x.shape is None:
@@ -160,7 +182,7 @@ def _fused(
     reached, scale = _before_views(scores, partial(unscaled, head=head))
     if reached.x.node is not bare.x.node:
         return None
-    if (masking := _masking(scores, masks, weights, weighing)) is None:
+    if (masking := _masking(frame, masks, weights, weighing)) is None:
         return None
 
     operands, batch = [], [names[axis] for axis in range(len(names) - 2)]
@@ -180,7 +202,7 @@ def _fused(
         options["scale"] = float(f"{scale.factor * size**scale.power:.9g}")
 
     # Where the heads are part of the batch for some steps only, they get an axis.
-    stages = [scores] if masks else [scores, weights.scores]
+    stages = [frame] if masks else [frame, weights.scores]
     common = _batch(max(stages, key=lambda stage: len(stage.labels)))
     homes = [_batch(stage) for stage in (bare, bare, weighing.weights)]
     q, k, v = (

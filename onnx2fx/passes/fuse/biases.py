@@ -1,5 +1,9 @@
-"""A learned vector that is added after a convolution or a product is its bias."""
+"""A learned vector that is added after a convolution or a product is its bias.
 
+The same goes for a norm's scale and bias, where views come between.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +16,7 @@ from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import before, substitute, wrap
 from onnx2fx.passes.engine import Rules
+from onnx2fx.passes.pattern import either
 from onnx2fx.passes.simplify.views import axis_order, is_reshape
 from onnx2fx.passes.weights import behind_views, per_feature
 from onnx2fx.reader.stored import Stored
@@ -28,11 +33,53 @@ def bias_behind_views(y: Tensor, b: Tensor) -> Tensor | None:
     layer, *views = _with_views(y.node)
     if not has(layer, Trait.CONVOLUTION | Trait.LINEAR) or len(layer.args) != 2:
         return None
+    x, w = wrap(layer.args)
+    if not (weight := behind_views(w)) or _lies_outside(data, weight):
+        return None
+    if (vector := _as_vector(b, y, layer, views)) is None:
+        return None
+    with before(layer):
+        biased = call(layer.target, x, w, vector, **wrap(dict(layer.kwargs)))
+    if not views:
+        return biased
+    notes(biased.node).type = info(layer)
+    substitute(layer, biased.node)
+    return y
+
+
+@RULES.add(lambda y, w: either(y * w, y + w))
+def norm_behind_views(y: Tensor, w: Tensor, root: Tensor) -> Tensor | None:
+    """A norm of channels that were last is scaled and shifted where they are again."""
+    data = behind_views(w)
+    if data is None or not data.learned or not y.shape:
+        return None
+    norm, *views = _with_views(y.node)
+    if not views or op_name(norm) not in ("group_norm", "instance_norm"):
+        return None
+    args, settings = wrap(norm.args), dict(wrap(dict(norm.kwargs)))
+    by_position = op_name(norm) == "group_norm"
+    given = len(args) - 1 - by_position + len({"weight", "bias"} & settings.keys())
+    scales = op_name(root.node) == "mul"
+    if given != (0 if scales else 1) or (given and "bias" in settings):
+        return None
+    if (vector := _as_vector(w, y, norm, views)) is None:
+        return None
+    if by_position:
+        args = (*args, vector)
+    else:
+        settings["weight" if scales else "bias"] = vector
+    with before(norm):
+        joined = call(norm.target, *args, **settings)
+    substitute(norm, joined.node)
+    return y
+
+
+def _as_vector(b: Tensor, y: Tensor, layer: fx.Node, views: list[fx.Node]) -> Any:
+    """`b` before `layer`, if in `y` it has a number for each of its features."""
     if any(len(node.users) > 1 for node in (layer, *views)):
         return None
-    x, w = wrap(layer.args)
-    weight, span = behind_views(w), _features(layer, views)
-    if not (weight and span and y.shape) or _lies_outside(data, weight):
+    span = _features(layer, views)
+    if not span or not y.shape:
         return None
     sizes = dims.static(y.shape[span.start : span.stop])
     for node in _with_views(b.node):
@@ -41,15 +88,9 @@ def bias_behind_views(y: Tensor, b: Tensor) -> Tensor | None:
     with before(layer):
         after = len(y.shape) - span.stop
         shaped = per_feature(b, sizes, after, len(y.shape)) if sizes else None
-        if shaped is None:
-            return None
-        vector = shaped if shaped.rank == 1 else shaped.reshape(data.numel)
-        biased = call(layer.target, x, w, vector, **wrap(dict(layer.kwargs)))
-    if not views:
-        return biased
-    notes(biased.node).type = info(layer)
-    substitute(layer, biased.node)
-    return y
+        if shaped is None or shaped.rank == 1:
+            return shaped
+        return shaped.reshape(math.prod(sizes or ()))
 
 
 def _with_views(node: Any) -> list[fx.Node]:
@@ -65,7 +106,7 @@ def _features(layer: fx.Node, views: list[fx.Node]) -> range | None:
     """The axes that hold a layer's features after `views`, and nothing else."""
     if not (shape := info(layer).shape):
         return None
-    axis = 1 if has(layer, Trait.CONVOLUTION) else len(shape) - 1
+    axis = len(shape) - 1 if has(layer, Trait.LINEAR) else 1
     span: range | None = range(axis, axis + 1)
     for view in views:
         if span is None or (new := info(view).shape) is None:

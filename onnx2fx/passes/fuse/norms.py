@@ -1,5 +1,6 @@
 """Normalisations that exporters spell out. Scale and bias join in later steps."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,9 +22,9 @@ from onnx2fx.passes.fuse.statistics import (
     under_inverse_root,
     variance_of,
 )
-from onnx2fx.passes.pattern import AnyCall, Pattern, either
+from onnx2fx.passes.pattern import AnyCall, Call, Pattern, either
 from onnx2fx.passes.predicates import fill_of, is_float
-from onnx2fx.passes.simplify.views import is_reshape
+from onnx2fx.passes.simplify.views import is_reshape, permuted
 from onnx2fx.passes.weights import per_feature
 
 RULES = Rules()
@@ -33,6 +34,18 @@ LATER = Rules()
 
 def _square(x: Pattern) -> Pattern:
     return either(x**2, x * x, x.square())
+
+
+def _guarded_deviation(x: Pattern, dim: Pattern) -> Pattern:
+    mean = x.mean(dim, True)
+    level = Call("eq", (x.amin(dim, True), x.amax(dim, True)))
+    return (x - mean).masked_fill(level & Call("eq", (mean - mean, 0)), 0)
+
+
+@RULES.add(_guarded_deviation)
+def level_rows(root: Tensor) -> Tensor:
+    """jax2onnx guards against the rounding of a mean of equal numbers."""
+    return Tensor(root.node.all_input_nodes[0])
 
 
 @RULES.add(lambda: AnyCall(("mul", "truediv")))
@@ -171,7 +184,32 @@ def _last_sizes(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def _standardise(variance: Statistic, eps: float) -> Tensor | None:
     shape = _last_sizes(*variance)
-    return None if shape is None else call(F.layer_norm, variance.x, shape, eps=eps)
+    if shape is None:
+        return _channels_last(*variance, eps)
+    return call(F.layer_norm, variance.x, shape, eps=eps)
+
+
+def _channels_last(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor | None:
+    """A group or instance norm of (batch, *space, groups[, channels of a group])."""
+    if not x.shape or len(axes) < 2 or len(x.shape) - len(axes) != 2 or 0 in axes:
+        return None
+    place = next(axis for axis in range(1, len(x.shape)) if axis not in axes)
+    sizes = dims.static(x.shape[place:])
+    if not sizes or len(sizes) > 2 or not 1 < place < 5 or 0 in sizes:
+        return None
+    channels = math.prod(sizes)
+    joined = x
+    if len(sizes) == 2:
+        source = wrap(x.node.args[0]) if is_reshape(x.node) else x
+        fits = source.shape == (*x.shape[:place], channels)
+        joined = source if fits else x.flatten(place)
+    first = permuted(joined, (0, place, *range(1, place)))
+    if sizes[0] == channels:
+        y = call(F.instance_norm, first, eps=eps)
+    else:
+        y = call(F.group_norm, first, sizes[0], eps=eps)
+    y = permuted(y, (0, *range(2, place + 1), 1))
+    return y if joined is x else y.reshape(*y.sizes()[:-1], *sizes)
 
 
 def _divide_by_rms(power: Statistic, eps: float) -> Tensor | None:
@@ -297,3 +335,9 @@ def normalize(x: Tensor, axis: int, eps: float, root: Tensor) -> Tensor | None:
     # In half precision, torch's own default would round to zero as well.
     usual = eps == 1e-12 and x.dtype != torch.float16
     return call(F.normalize, x, dim=axis, **({} if usual else {"eps": eps}))
+
+
+@RULES.add(lambda x, axis, eps: x * _square(x).sum(axis, True).clamp(eps, None).rsqrt())
+def normalize_by_squares(x: Tensor, axis: int, eps: float, root: Tensor) -> Any:
+    """TensorFlow bounds the square of the length."""
+    return normalize(x, axis, float(f"{eps**0.5:.8g}"), root) if eps > 0 else None

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.values import Tensor
 from onnx2fx.passes.edit import inputs_of, used_once, wrap
@@ -45,7 +47,13 @@ def mean_of(value: Any) -> Statistic | None:
     value = unshaped(value)
     if not isinstance(value, Tensor) or not is_float(value):
         return None
-    if count := _GLOBAL_POOLS.get(op_name(value.node)):
+    if cast := inputs_of(value, "to"):  # of a mean that was taken in a wider type
+        wide = inputs_of(cast[0], "mean")
+        [x, *_] = (wide and inputs_of(wide[0], "to")) or [None]
+        if not wide or x is None or x.info.dtype != value.dtype:
+            return None
+        found = reduced_axes(x, wide[1]) if wide[0].dtype == torch.float64 else None
+    elif count := _GLOBAL_POOLS.get(op_name(value.node)):
         x, size = wrap(value.node.args)
         axes = range(-count, 0) if size == 1 else ()
         found = reduced_axes(x, tuple(axes))

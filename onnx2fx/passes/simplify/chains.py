@@ -164,9 +164,12 @@ def _factors(runs: dict[fx.Node, Picks]) -> tuple[Groups, Groups] | None:
     source = next(iter(runs))
     first = [[_Factor(size)] * (size != 1) for size in info(source).shape or ()]
     groups = first
+    # An axis of size 1 that neither end of the chain has is an exporter's spare one.
+    ends = source, next(reversed(runs))
+    by_chance = any(1 in (info(node).shape or ())[1:] for node in ends)
     for node, picks in runs.items():
         shape = info(node).shape or ()
-        if 0 in shape or _moves_chance_one(shape, picks):
+        if 0 in shape or (by_chance and _moves_chance_one(shape, picks)):
             return None
         reshaped = _regrouped(_flat(groups), shape, first)
         if not reshaped or any(g for a, g in enumerate(reshaped) if a not in picks):

@@ -1,13 +1,16 @@
 """Elementwise calls that change nothing, or that have a plainer form."""
 
 import math
+import operator
 from typing import Any
 
 import torch
 
 from onnx2fx.ir import dims
+from onnx2fx.ir.infer import dim_of
 from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.ops import Trait, names_with
+from onnx2fx.ir.scalars import unwrap
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import inputs_of, wrap
 from onnx2fx.passes.engine import Rules
@@ -88,6 +91,28 @@ def masked_fill(flags: Tensor, number: float, x: Tensor, root: Tensor) -> Any:
     dtype = x.info.dtype
     plain = dtype is not None and dtype == root.info.dtype and _is_plain(dtype)
     return x.masked_fill(flags, number) if plain else None
+
+
+@RULES.add(lambda flags, a, b: flags.where(a, b))
+def fixed_choice(flags: Tensor, a: Any, b: Any, root: Tensor) -> Tensor | None:
+    flag = fill_of(flags)
+    chosen = None if flag is None else a if flag else b
+    return chosen if isinstance(chosen, Tensor) and chosen.info == root.info else None
+
+
+@RULES.add(lambda flags, true, sizes: true.expand(sizes) & flags)
+def and_true(flags: Tensor, true: Tensor, sizes: tuple[Any, ...], root: Tensor) -> Any:
+    """TensorFlow broadcasts flags so."""
+    if root.info.dtype != torch.bool or not fill_of(true) or flags.shape is None:
+        return None
+    shape = tuple(map(dim_of, unwrap(sizes)))
+    fits = -1 not in sizes and broadcasts_into(flags.shape, shape)
+    return flags.expand(*sizes) if fits else None
+
+
+@LATER.add(lambda a, b: ~Call("eq", (a, b)))
+def not_equal(a: Tensor, b: Any) -> Tensor:
+    return call(operator.ne, a, b)
 
 
 @RULES.add(lambda x: ~~x, shared=True)

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
+
 from onnx2fx.ir import dims
 from onnx2fx.ir.dims import Dim
-from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.nodes import DEVICE, op_name
 from onnx2fx.ir.scalars import Scalar
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import before, inputs_of, used_once, wrap
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import close, either, is_number
-from onnx2fx.passes.predicates import is_float
+from onnx2fx.passes.pattern import Call, close, either, is_number
+from onnx2fx.passes.predicates import fill_of, is_float
 from onnx2fx.passes.simplify.views import is_reshape
 
 RULES = Rules()
@@ -82,3 +84,20 @@ def _size_in(value: Any, depth: int = 0) -> Dim | None:
     if wide and (name in ("tensor", "to", "builtins.float") or is_reshape(value.node)):
         return _size_in(args[0], depth + 1)
     return None
+
+
+@RULES.add(lambda rows, columns: Call("ge", (rows, columns)))
+def lower_triangle(rows: Tensor, columns: Tensor) -> Tensor | None:
+    """Keras numbers the rows and columns of a causal mask by summing ones."""
+    if not op_name(rows.node) == op_name(columns.node) == "cumsum":
+        return None
+    ones = wrap(rows.node.args[0])
+    args = inputs_of(ones, "expand")
+    if not args or fill_of(args[0]) != 1 or columns.node.args[0] is not ones.node:
+        return None
+    if ones.info.dtype not in (torch.int32, torch.int64) or (ones.rank or 0) < 2:
+        return None
+    axes = [reduced_axes(ones, x.node.kwargs.get("dim")) for x in (rows, columns)]
+    if axes != [(ones.rank - 2,), (ones.rank - 1,)]:
+        return None
+    return call(torch.ones, *ones.sizes(), dtype=torch.bool, device=DEVICE).tril()

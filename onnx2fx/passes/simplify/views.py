@@ -133,7 +133,23 @@ def transpose_matrices(x: Tensor, root: Tensor) -> Tensor | None:
     return x.transpose(-2, -1)
 
 
-@RULES.add(lambda x, wide, sizes: x.expand(wide).reshape(sizes))
+@RULES.add(lambda x, sizes, axes: x.reshape(sizes).squeeze(axes), anchor="reshape")
+def reshape_and_squeeze(
+    x: Tensor, sizes: Any, axes: tuple[int, ...], root: Tensor
+) -> Any:
+    """tf2onnx ends each step of an einsum with spare axes, and drops them at once."""
+    if not isinstance(sizes, tuple) or not 0 < len(axes) < len(sizes):
+        return None
+    gone = {axis % len(sizes) for axis in axes}
+    if any(sizes[axis] != 1 for axis in gone):
+        return None
+    same = same_module(root.node.all_input_nodes[0], root.node)
+    return (
+        x.reshape(*(n for a, n in enumerate(sizes) if a not in gone)) if same else None
+    )
+
+
+@RULES.add(lambda x, wide, sizes: either(x.expand(wide), x.repeat(wide)).reshape(sizes))
 def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
     """Grouped-query attention repeats each head by a new axis, merged into the last."""
     if not is_reshape(x.node) or not same_module(x.node, root.node):
