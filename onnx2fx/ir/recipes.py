@@ -31,7 +31,8 @@ def outermost(node: fx.Node) -> fx.Node:
     return node
 
 
-def _trace(node: fx.Node, budget: list[int]) -> Stored | list[Stored] | None:
+def _trace(node: fx.Node, budget: list[int]) -> Any:
+    """A `Stored`, a list of them for a split, or None."""
     node = outermost(node)
     if data := stored(node):
         return data
