@@ -16,6 +16,7 @@ from onnx2fx.ir.scalars import Scalar
 from onnx2fx.ir.types import to_info
 from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import condition
+from onnx2fx.ops.control.counting import is_implied
 from onnx2fx.ops.control.repeat import Condition, Gathered, repeat
 from onnx2fx.ops.registry import Subgraph, op
 from onnx2fx.ops.sequences import known_as, length_of
@@ -45,6 +46,8 @@ def loop(
     def step(trip: Scalar, carried: list[Value]) -> Results:
         proceed, *results = body(Host.of(trip), running, *carried)
         flag = condition(proceed)
+        if is_implied(flag, trip + 1, trips):
+            flag = True
         if start is None and flag is not True:
             active().warnings.append(
                 f"{node} has no initial condition, so the standard ignores the one"
@@ -53,6 +56,8 @@ def loop(
         return flag, results
 
     first = True if start is None else condition(start)
+    if is_implied(first, 0, trips):
+        first = True
     finals, gathered = repeat(trips, first, initial, step)
     return [*finals, *_stacked(body, gathered, [0] * len(gathered))]
 

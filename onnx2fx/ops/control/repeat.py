@@ -19,6 +19,7 @@ from onnx2fx.ir.notes import notes
 from onnx2fx.ir.scalars import Scalar, lowest, read_size, value_of
 from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import Body, add_control_node, host_numbers
+from onnx2fx.ops.control.counting import counts_trips, is_unchanged
 from onnx2fx.runtime.sequences import stack_trips
 
 Condition = bool | Scalar | Tensor
@@ -118,22 +119,37 @@ def repeat(
     """Run `step` up to `trips` times (None is for ever), while it says to go on.
 
     The body is lowered for the initial values, and again with fewer assumptions until
-    its results fit them too.
+    its results fit them too. If some prove to stay the same or to count the trips, it
+    is lowered once more in that knowledge.
     """
     horizon, warnings = dims.fresh().ages[0], active().warnings
     count = len(warnings)
     assumed = [_Assumption.of(value) for value in initial]
     conditional = start is not True
+    unchanged: set[int] = set()
+    counters: set[int] = set()
     while True:
         del warnings[count:]
         body = Body.new()
         with body.builder.activate():
             trip, carried = _parameters(body, conditional, assumed)
-            proceed, results = step(trip, carried)
-        kept, items = results[: len(assumed)], results[len(assumed) :]
+            given = [initial[i] if i in unchanged else v for i, v in enumerate(carried)]
+            for i in counters:
+                given[i] = _counter(trip, info_of(initial[i]))
+            proceed, results = step(trip, given)
+        kept, items = list(results[: len(assumed)]), results[len(assumed) :]
+        for i in unchanged:
+            kept[i] = carried[i]
         widened = [a.widened(value) for a, value in zip(assumed, kept, strict=True)]
         if widened == assumed and (conditional or proceed is True):
-            break
+            if unchanged or counters:
+                break
+            rows = list(enumerate(zip(initial, carried, kept, strict=True)))
+            unchanged = {i for i, row in rows if is_unchanged(*row[1:])}
+            counters = {i for i, row in rows if counts_trips(*row)}
+            if not (unchanged or counters):
+                break
+            conditional, proceed = start is not True, True
         assumed, conditional = widened, conditional or proceed is not True
 
     with body.builder.activate():
@@ -158,6 +174,7 @@ def repeat(
         + [sequence_of(known) for known in infos],
     )[conditional:]
     finals = [each.unpack(part) for each, part in zip(assumed, parts, strict=False)]
+    finals = [initial[i] if i in unchanged else v for i, v in enumerate(finals)]
     made = _trips_made(trips, start, conditional)
     lists = zip(parts[len(assumed) :], infos, strict=True)
     return finals, [Gathered(part, known, made) for part, known in lists]
@@ -177,6 +194,11 @@ def _parameters(
         notes(node).vacant = each.vacant
         carried.append(each.unpack(Tensor(node)))
     return Scalar(trip), carried
+
+
+def _counter(trip: Scalar, known: Info) -> Host:
+    assert known.dtype
+    return Host(np.full(dims.static(known.shape) or (), trip, object), known.dtype)
 
 
 def _bound(host: Host) -> float:
