@@ -10,6 +10,7 @@ from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import op_name, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.recurrence import are_whole
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.regular_indices import write_along, write_rows
@@ -148,6 +149,8 @@ def reverse_sequence(
 ) -> Tensor:
     if {batch_axis, time_axis} != {0, 1}:
         raise InvalidModelError("batch_axis and time_axis must be 0 and 1")
+    if are_whole(lengths, x.dim_at(time_axis)):
+        return x.flip(time_axis)
     return call(indexing.reverse_prefixes, x, lengths, batch_first=not batch_axis).like(
         x
     )

@@ -5,20 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import fx, nn
+from torch import nn
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.ir import dims
 from onnx2fx.ir.builder import Builder, active
-from onnx2fx.ir.coerce import as_host
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.nodes import op_name, stored
-from onnx2fx.ir.ops import Trait, has
-from onnx2fx.ir.recipes import as_stored, outermost
-from onnx2fx.ir.scalars import value_of
-from onnx2fx.ir.values import Tensor, call, call_layer
+from onnx2fx.ir.recipes import as_stored
+from onnx2fx.ir.recurrence import States, are_whole, by_direction, is_zero, run_layer
+from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored, concatenated
@@ -105,12 +101,12 @@ def recurrence(
     )
     flag = bool(input_forget if cell.cls is nn.LSTM else linear_before_reset)
     states = [h0, c0] if cell.cls is nn.LSTM else [h0]
-    states = [None if s is None or _is_zero(s.node) else s for s in states]
+    states = [None if s is None or is_zero(s.node) else s for s in states]
     if layout:
         states = [None if s is None else s.transpose(0, 1) for s in states]
     shape = x.shape or (dims.fresh(), dims.fresh())
     time, batch = (shape[1], shape[0]) if layout else shape[:2]
-    if lengths is not None and _all_equal(lengths, time):
+    if lengths is not None and are_whole(lengths, time):
         lengths = None
     last = Info(x.dtype, (count, batch, size))
 
@@ -119,7 +115,7 @@ def recurrence(
     if plain and flag == cell.torch_flag:
         layer = _layer(cell, [w, r, bias], functions, bool(layout))
     if layer:
-        y, *finals = _call(layer, x, states, last, reverse)
+        y, *finals = _call(layer, x, states, reverse)
     else:
         settings: dict[str, Any] = {"reverse": reverse, str(cell.flag): flag}
         if [name for name, *_ in functions] != list(cell.activations * count):
@@ -184,24 +180,6 @@ def _hidden_size(
     return size
 
 
-def _is_zero(node: fx.Node) -> bool:
-    """Exporters spell out the zeros that a missing state stands for."""
-    node = outermost(node)
-    while has(node, Trait.EXPAND | Trait.REPEAT | Trait.INDEX | Trait.RESHAPE):
-        if not isinstance(node.args[0], fx.Node):
-            return False
-        node = outermost(node.args[0])
-    if data := stored(node):
-        # An initializer may be a learned state that happens to be untrained.
-        return not data.learned and not data.read().any()
-    return op_name(node) in ("zeros", "new_zeros", "zeros_like")
-
-
-def _all_equal(lengths: Tensor, time: dims.Dim) -> bool:
-    host = as_host(lengths)
-    return host is not None and all(value_of(n) == time for n in host.items.flat)
-
-
 def _layer(
     cell: Cell,
     weights: Sequence[Tensor | None],
@@ -251,40 +229,12 @@ def _reordered(
     return Stored(data.name, gates.recipe, initializer=True, learned=True)
 
 
-def _call(
-    layer: Layer, x: Tensor, states: Sequence[Tensor | None], last: Info, reverse: bool
-) -> list[Tensor]:
+def _call(layer: Layer, x: Tensor, states: States, reverse: bool) -> list[Tensor]:
     """Call the layer. Its outputs get ONNX's layout; its states keep torch's."""
-    assert last.shape
-    count, batch, size = last.shape
-    batch_first = layer.arguments["batch_first"]
-    time_axis = int(batch_first)
-    time = x.dim_at(time_axis) if x.shape else dims.fresh()
-    assert time is not None
-    x = x.flip(time_axis) if reverse else x
-    states = [None if state is None else _dense(state) for state in states]
-    given = [state for state in states if state is not None]
-    initial = [
-        call(torch.zeros_like, given[0]).like(given[0]) if state is None else state
-        for state in (states if given else ())
-    ]
-    paired = len(states) == 2
-    result = call_layer(layer, x, *([tuple(initial)] if paired and given else initial))
-    leading = (batch, time) if batch_first else (time, batch)
-    outputs = Info(last.dtype, (*leading, dims.mul(count, size)))
-    result.typed(parts=(outputs, Info(parts=(last, last)) if paired else last))
-    y, final = result.unpack(2)
-    finals = final.unpack(2) if paired else [final]
+    time_axis = int(layer.arguments["batch_first"])
+    y, finals = run_layer(layer, x.flip(time_axis) if reverse else x, states)
     y = y.flip(time_axis) if reverse else y
-    if count == 1:
+    if not layer.arguments["bidirectional"]:
         return [y.unsqueeze(1 + time_axis), *finals]
-    y = y.reshape(y.size(0), y.size(1), 2, size)
-    return [y if batch_first else y.permute(0, 2, 1, 3), *finals]
-
-
-def _dense(state: Tensor) -> Tensor:
-    """cuDNN refuses a state that isn't contiguous."""
-    node = outermost(state.node)
-    if stored(node) or op_name(node) in ("repeat", "contiguous"):
-        return state
-    return call("contiguous", state).like(state)
+    y = by_direction(y)
+    return [y if time_axis else y.permute(0, 2, 1, 3), *finals]

@@ -15,8 +15,10 @@ from onnx2fx.passes.fuse import (
     images,
     linear,
     norms,
+    selects,
     windows,
 )
+from onnx2fx.passes.fuse.recurrent import fuse_recurrences
 from onnx2fx.passes.layout import choose_layouts
 from onnx2fx.passes.numerics import allow_other_dtypes
 from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
@@ -51,6 +53,7 @@ FUSE = Rules(
     images.RULES,
     dropout.RULES,
     windows.RULES,
+    selects.RULES,
     SIMPLIFY,
 )
 FUSE_LATER = Rules(
@@ -75,6 +78,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("lower", lambda program: None),  # to dump and check what lowering gave
         Pass("share", each_graph(share_subexpressions)),
         Pass("simplify", each_graph(SIMPLIFY.apply)),
+        Pass("fuse_recurrences", fuse_recurrences),
         Pass("fold_constants", lambda program: fold_constants(program.graph)),
         Pass("share_folded", each_graph(share_subexpressions)),
         Pass("fuse", each_graph(FUSE.apply)),

@@ -24,15 +24,20 @@ class Patch:
 
     values: torch.Tensor
     mask: torch.Tensor
+    added: torch.Tensor | None = (
+        None  # to a source's items, masked or not; see `Addend`
+    )
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Patch:
         return Patch(change(self.values), change(self.mask))
 
     def over(self, other: torch.Tensor) -> torch.Tensor:
         """These values, and elsewhere those of `other`."""
-        return torch.where(self.mask, _bits(self.values), _bits(other)).view(
-            other.dtype
-        )
+        bits = torch.where(self.mask, _bits(self.values), _bits(other))
+        result = bits.view(other.dtype)
+        if self.added is None:
+            return result
+        return result.where(self.added == 0, result + self.added)
 
     def agrees_with(self, other: torch.Tensor) -> bool:
         return not (self.mask & (_bits(self.values) != _bits(other))).any()
@@ -192,6 +197,28 @@ class Concat(Recipe):
 
 
 @dataclass(frozen=True)
+class Addend(Recipe):
+    """A term that a layer adds to a bias, where the file has only that bias.
+
+    It is filled with one number. What training makes of it goes back into the bias.
+    """
+
+    to: Recipe
+    fill: float
+
+    def read(self) -> torch.Tensor:
+        return torch.full(self.shape, self.fill, dtype=self.dtype, device="cpu")
+
+    def undo(self, patch: Patch) -> Patches:
+        for source, change in self.to.undo(Patch(patch.values - self.fill, patch.mask)):
+            added, nowhere = change.values.where(change.mask, 0), change.mask & False
+            yield source, Patch(added, nowhere, added)
+
+    def __str__(self) -> str:
+        return f"{self.fill} beside {self.to}"
+
+
+@dataclass(frozen=True)
 class Opaque(Recipe):
     """Arithmetic, which has no inverse here."""
 
@@ -215,10 +242,12 @@ def merged(patches: Iterable[tuple[Source, Patch]]) -> dict[Source, Patch]:
     result: dict[Source, Patch] = {}
     for source, patch in patches:
         if earlier := result.get(source):
-            values = patch.over(earlier.values)
+            values = Patch(patch.values, patch.mask).over(earlier.values)
             if not earlier.agrees_with(values):
                 raise _differing(source)
-            patch = Patch(values, patch.mask | earlier.mask)
+            terms = [each.added for each in (earlier, patch) if each.added is not None]
+            added = torch.stack(terms).sum(0) if terms else None
+            patch = Patch(values, patch.mask | earlier.mask, added)
         result[source] = patch
     return result
 

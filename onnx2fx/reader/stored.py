@@ -12,6 +12,7 @@ import torch
 
 from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.recipes import (
+    Addend,
     Cast,
     Concat,
     Opaque,
@@ -142,6 +143,10 @@ class Stored:
             return self
         shape = (*self.shape[:axis], len(taken), *self.shape[axis + 1 :])
         return self._changed(Slice(self.dtype, shape, self.recipe, axis, taken))
+
+    def addend(self, fill: float = 0.0) -> Stored:
+        """A second bias for a layer that has two, and only ever adds them."""
+        return self._changed(Addend(self.dtype, self.shape, self.recipe, fill))
 
     def computed(
         self,

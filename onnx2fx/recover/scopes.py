@@ -132,7 +132,8 @@ def _module_calls(name: str) -> Scope:
 
 
 def _from_namespaces(source: Node) -> Scope | None:
-    name = source.label.partition(";")[0]
+    # TensorFlow gives a loop a namespace, though it is no module.
+    name = source.label.partition(";")[0].replace("/while/", "/")
     return _module_calls(name) if "/" in name else None
 
 

@@ -16,6 +16,8 @@ _SQUASHING = {
     "log_sigmoid",
     "lstm",
     "gru",
+    "lstm_cell",
+    "gru_cell",
 }
 _SQUASHING |= {"log_softmax"}
 _GATED = {"silu", "gelu", "mish"}  # one of those, times the input

@@ -45,7 +45,7 @@ def is_implied(condition: Any, trip: Any, trips: Any) -> bool:
         if (node := pending.pop()) in seen:
             continue
         seen.add(node)
-        if op_name(node) == "and_" :
+        if op_name(node) == "and_":
             pending += [part for part in node.args if part is not True]
             continue
         low, high = map(_count, node.args if op_name(node) == "lt" else (None, None))

@@ -8,7 +8,7 @@ import torch
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.infer import dim_of
-from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.nodes import DEVICE, op_name
 from onnx2fx.ir.ops import Trait, names_with
 from onnx2fx.ir.scalars import unwrap
 from onnx2fx.ir.values import Tensor, call
@@ -183,3 +183,11 @@ def bias_last(root: Tensor) -> Any:
         return None
     is_bias = first.stored and first.stored.learned and not second.stored
     return second + first if is_bias and not root.node.kwargs else None
+
+
+@LATER.add(lambda x, sizes: x.expand(sizes))
+def zeros(x: Tensor, sizes: tuple[Any, ...]) -> Tensor | None:
+    """An expanded number. `repr` tells the zero that has a sign."""
+    if x.rank != 0 or not is_float(x) or x.info.narrow or repr(fill_of(x)) != "0.0":
+        return None
+    return call(torch.zeros, *sizes, dtype=x.dtype, device=DEVICE) if sizes else None

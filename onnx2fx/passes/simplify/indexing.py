@@ -91,6 +91,8 @@ def composed(inner: Key, outer: Key, sizes: list[Dim]) -> Key | None:
 
 def _narrowed(first: slice, second: Any, size: Dim) -> int | slice | None:
     """One item that does what two do in turn to an axis of this size."""
+    if second == 0 and first in (slice(None, 1), slice(-1, None)):
+        return first.start or 0
     if not isinstance(size, int) or not is_fixed(first) or not is_fixed(second):
         return None
     try:
