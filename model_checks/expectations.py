@@ -68,6 +68,23 @@ def fused(generated: Generated) -> str | None:
     return None
 
 
+def recurrent(*layers: type[nn.Module]) -> Expectation:
+    """The model's recurrent layers or cells are these, and it has no loop over time."""
+
+    def expectation(generated: Generated) -> str | None:
+        kinds = nn.RNNBase, nn.RNNCellBase
+        found = [type(m) for m in generated.module.modules() if isinstance(m, kinds)]
+        if found != list(layers):
+            return f"the recurrent layers are {[each.__name__ for each in found]}"
+        return (
+            "a loop is left"
+            if re.search(r"for \w+ in range\(.*:", generated.code)
+            else None
+        )
+
+    return expectation
+
+
 def one_attention_call(generated: Generated) -> str | None:
     count = generated.code.count("scaled_dot_product_attention(")
     return None if count == 1 else f"{count} attention calls, not one"

@@ -1,7 +1,9 @@
 """Keras 3 through tf2onnx, and what other tools make of those files."""
 
+from torch import nn
+
 from model_checks.comparisons import Comparison, largest_difference
-from model_checks.expectations import nothing_frozen
+from model_checks.expectations import at_most, nothing_frozen, recurrent
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import erfc_as_erf
 from model_checks.toolkit.elsewhere import export_elsewhere
@@ -16,12 +18,16 @@ ONE_STEP = Comparison(
 )
 
 
+def _layers(*layers):
+    return nothing_frozen, recurrent(*layers), at_most(90)
+
+
 @check("keras_mobilenetv2", KERAS, nothing_frozen, net="mobilenetv2")
 @check("keras_resnet50", KERAS, nothing_frozen, net="resnet50")
 @check("keras_unet", KERAS, nothing_frozen, net="unet")
-@check("keras_bilstm_text", KERAS, nothing_frozen, net="bilstm_text")
-@check("keras_masked_lstm", KERAS, nothing_frozen, net="masked_lstm")
-@check("keras_conv_gru", KERAS, nothing_frozen, net="conv_gru")
+@check("keras_bilstm_text", KERAS, *_layers(nn.LSTM, nn.LSTM), net="bilstm_text")
+@check("keras_masked_lstm", KERAS, *_layers(nn.LSTM), net="masked_lstm")
+@check("keras_conv_gru", KERAS, *_layers(nn.GRU, nn.GRU), net="conv_gru")
 def keras(path, net):
     return export_elsewhere(path, KERAS, "keras_nets", net)
 

@@ -11,7 +11,7 @@ from model_checks.comparisons import (
     rms_error,
     spectrogram_error,
 )
-from model_checks.expectations import fixed
+from model_checks.expectations import fixed, recurrent
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import cut_at
 from model_checks.toolkit.export import BATCH, TEXT, export
@@ -87,8 +87,21 @@ def piper(path):
     ]
 
 
-@check("silero_vad", SILERO, quick=True, file="silero_vad.onnx", rates=(16000, 8000))
-@check("silero_vad_op15", SILERO, file="silero_vad_16k_op15.onnx", rates=(16000, 16000))
+@check(
+    "silero_vad",
+    SILERO,
+    recurrent(torch.nn.LSTMCell, torch.nn.LSTMCell),
+    quick=True,
+    file="silero_vad.onnx",
+    rates=(16000, 8000),
+)
+@check(
+    "silero_vad_op15",
+    SILERO,
+    recurrent(torch.nn.LSTMCell),
+    file="silero_vad_16k_op15.onnx",
+    rates=(16000, 16000),
+)
 def silero(path, file, rates):
     """The two sample rates take the two branches of the top-level If."""
     shutil.copyfile(package_dir("silero_vad") / "data" / file, path)

@@ -2,9 +2,12 @@
 
 # These are compiled without `fullgraph`.
 GRAPH_BREAKS = {
-    **dict.fromkeys(("silero_vad", "silero_vad_op15"), "branches on data, LSTM"),
+    "silero_vad": "branches on data",
     **dict.fromkeys(("kokoro", "kokoro_quantized"), "predicted length, LSTM"),
-    "kokoro_encoder": "LSTM",
+    **dict.fromkeys(
+        ("kokoro_encoder", "keras_bilstm_text", "keras_masked_lstm"), "LSTM"
+    ),
+    "keras_conv_gru": "GRU",
     "piper": "predicted length",
     "xfeat_sparse": "number of keypoints",
     "yolov8n_nms": "NonMaxSuppression",
