@@ -122,7 +122,11 @@ def _may_nest_in(user: fx.Node) -> list[fx.Node]:
         and node.target not in (or_default, assigned)
         and (user.op == "output" or not notes(node).name)
         # Reading a size late would keep its tensor alive, and its variable from reuse.
-        and (op_name(node) != "size" or max(node.all_input_nodes[0].users) >= user)
+        and (
+            op_name(node) != "size"
+            or bodies(user)
+            or max(node.all_input_nodes[0].users) >= user
+        )
     ]
 
 

@@ -81,7 +81,8 @@ class Suite:
         """Give each result a variable. It may be a dying one, unless that is kept."""
         variables, names = self.variables, []
         variables.release(set(statement.dying).difference(keep))
-        suggested = Counter(variables.suggest(t[0]) for t in statement.targets if t)
+        firsts = (t[0] for t in statement.targets if t and t[0] not in variables.stems)
+        suggested = Counter(map(variables.suggest, firsts))
         for target, lasting in zip(statement.targets, statement.lasting, strict=True):
             if not target:
                 names.append("_")

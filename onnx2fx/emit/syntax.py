@@ -69,7 +69,10 @@ def constant(value: Any) -> ast.expr:
         case int() | float() if value < 0 or (
             not value and math.copysign(1, value) < 0
         ):
-            return ast.UnaryOp(ast.USub(), constant(-value))
+            size = (
+                constant(-value) if isinstance(value, float) else ast.Constant(-value)
+            )
+            return ast.UnaryOp(ast.USub(), size)
         case int() | float():
             return ast.Constant(int(value) if isinstance(value, int) else float(value))
         case torch.dtype() | torch.memory_format():
