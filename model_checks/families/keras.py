@@ -3,7 +3,13 @@
 from torch import nn
 
 from model_checks.comparisons import Comparison, largest_difference
-from model_checks.expectations import at_most, nothing_frozen, recurrent
+from model_checks.expectations import (
+    at_most,
+    fused,
+    nothing_frozen,
+    one_attention_call,
+    recurrent,
+)
 from model_checks.registry import Origin, check
 from model_checks.toolkit.edits import erfc_as_erf
 from model_checks.toolkit.elsewhere import export_elsewhere
@@ -11,6 +17,7 @@ from model_checks.toolkit.runtime import saved_feeds
 
 KERAS = Origin("Keras 3, tf2onnx", "random", light=True, exporter="tensorflow")
 QUANTISER = Origin("Keras 3, tf2onnx, onnxruntime's quantiser", "random", light=True)
+TRANSFORMER = nothing_frozen, at_most(130), fused, one_attention_call
 
 # The probabilities are quantised too, in steps of 1/255.
 ONE_STEP = Comparison(
@@ -32,14 +39,14 @@ def keras(path, net):
     return export_elsewhere(path, KERAS, "keras_nets", net)
 
 
-@check("keras_transformer", KERAS, nothing_frozen)
+@check("keras_transformer", KERAS, *TRANSFORMER)
 def keras_transformer(path):
     feeds = keras(path, "transformer")
     erfc_as_erf(path, path.with_name("oracle.onnx"))
     return feeds
 
 
-@check("keras_transformer_erf", KERAS, nothing_frozen, base="keras_transformer")
+@check("keras_transformer_erf", KERAS, *TRANSFORMER, base="keras_transformer")
 def keras_transformer_erf(path, base):
     erfc_as_erf(base / "model.onnx", path)
     return saved_feeds(base)

@@ -88,7 +88,7 @@ def text_encoder(path, repo, dynamo=False):
     )
 
 
-@check("deberta_v3_token", PIIRANHA)
+@check("deberta_v3_token", PIIRANHA, fused)
 def deberta_v3_token(path):
     """mDeBERTa-v3-base with 8,000 tokens in place of 251,000."""
     import transformers as tf

@@ -12,6 +12,7 @@ from model_checks.comparisons import (
 from model_checks.expectations import (
     at_most,
     fixed,
+    fused,
 )
 from model_checks.registry import Origin, check
 from model_checks.toolkit.export import IMAGE, export, positional
@@ -51,15 +52,16 @@ def has_nms(generated):
 @check(
     "yolov10n",
     ULTRALYTICS,
+    fused,
     compare=rows_in_any_order,
     config="yolov10n.yaml",
     nms=False,
 )
-@check("yolo11n_dynamic", ULTRALYTICS, config="yolo11n.yaml", dynamic=True)
-@check("yolo11x", ULTRALYTICS, config="yolo11x.yaml")
-@check("yolo12n", ULTRALYTICS, config="yolo12n.yaml")
-@check("yolo12m", ULTRALYTICS, config="yolo12m.yaml")
-@check("yolo12x", ULTRALYTICS, config="yolo12x.yaml")
+@check("yolo11n_dynamic", ULTRALYTICS, fused, config="yolo11n.yaml", dynamic=True)
+@check("yolo11x", ULTRALYTICS, fused, config="yolo11x.yaml")
+@check("yolo12n", ULTRALYTICS, fused, config="yolo12n.yaml")
+@check("yolo12m", ULTRALYTICS, fused, config="yolo12m.yaml")
+@check("yolo12x", ULTRALYTICS, fused, config="yolo12x.yaml")
 def yolo(path, config, dynamic=False, **options):
     """By ultralytics' exporter, without onnxslim. nms=False selects the TopK head."""
     from ultralytics import YOLO

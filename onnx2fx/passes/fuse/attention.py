@@ -85,9 +85,11 @@ def _readings(scores: Labelled) -> Iterator[Reading]:
         yield Reading(frame, frame, masks)
         # DeBERTa adds its bias while the heads are still part of the batch.
         inner = _before_reshapes(frame)
-        terms = inner is not frame and used_once(inner.x) and inputs_of(inner.x, "add")
-        for plain, bias in (terms, terms[::-1]) if terms else ():
-            if all(isinstance(y, Tensor) and y.shape == inner.x.shape for y in terms):
+        terms = inputs_of(inner.x, "add") or ()
+        if inner is frame or not used_once(inner.x):
+            continue
+        if all(isinstance(y, Tensor) and y.shape == inner.x.shape for y in terms):
+            for plain, bias in zip(terms, terms[::-1], strict=True):
                 term = _regrouped(bias, _batch(inner), _batch(frame), inner.x)
                 if term is not None:
                     yield Reading(replace(inner, x=plain), frame, (*masks, Mask(term)))

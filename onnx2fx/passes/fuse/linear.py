@@ -99,7 +99,8 @@ def dense_einsum(equation: str, a: Tensor, b: Tensor, root: Tensor) -> Tensor | 
     if len(kernel) > 2:
         w = w.reshape(math.prod(fan_out), math.prod(fan_in))
     y = call(F.linear, a.flatten(-len(inputs)) if len(inputs) > 1 else a, w)
-    return y.reshape(*y.sizes()[:-1], *fan_out) if len(outputs) > 1 else y
+    kept = map(a.size, range(len(a.shape) - len(inputs)))
+    return y.reshape(*kept, *fan_out) if len(outputs) > 1 else y
 
 
 @RULES.add(lambda equation, a, b: Call("einsum", (equation, a, b)))

@@ -36,7 +36,7 @@ def _square(x: Pattern) -> Pattern:
     return either(x**2, x * x, x.square())
 
 
-def _guarded_deviation(x: Pattern, dim: Pattern) -> Pattern:
+def _guarded_deviation(x: Pattern, dim: Pattern) -> Any:
     mean = x.mean(dim, True)
     level = Call("eq", (x.amin(dim, True), x.amax(dim, True)))
     return (x - mean).masked_fill(level & Call("eq", (mean - mean, 0)), 0)
@@ -198,6 +198,8 @@ def _channels_last(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor | Non
     if not sizes or len(sizes) > 2 or not 1 < place < 5 or 0 in sizes:
         return None
     channels = math.prod(sizes)
+    if dims.product(x.shape[axis] for axis in axes) == 1:  # which torch refuses
+        return None
     joined = x
     if len(sizes) == 2:
         source = wrap(x.node.args[0]) if is_reshape(x.node) else x
@@ -209,7 +211,7 @@ def _channels_last(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor | Non
     else:
         y = call(F.group_norm, first, sizes[0], eps=eps)
     y = permuted(y, (0, *range(2, place + 1), 1))
-    return y if joined is x else y.reshape(*y.sizes()[:-1], *sizes)
+    return y if joined is x else y.reshape(*map(y.size, range(place)), *sizes)
 
 
 def _divide_by_rms(power: Statistic, eps: float) -> Tensor | None:

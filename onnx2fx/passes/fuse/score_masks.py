@@ -11,6 +11,7 @@ import torch
 
 from onnx2fx.ir.dims import Shape
 from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.notes import notes
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import inputs_of, used_once
 from onnx2fx.passes.fuse import masking
@@ -174,6 +175,8 @@ def _combined(
     total = reduce(operator.add, terms)
     if fill is not None:
         flags = masks[0].tensor
+        if op_name(total.node) and not notes(total.node).name:
+            total.named("bias")
         sides = (total, fill) if masks[0].open_value else (fill, total)
         total = call(torch.where, flags, *sides)
     safe = guarded or (fill != -math.inf and _is_finite(terms, dtype))

@@ -97,7 +97,8 @@ def masked_fill(flags: Tensor, number: float, x: Tensor, root: Tensor) -> Any:
 def fixed_choice(flags: Tensor, a: Any, b: Any, root: Tensor) -> Tensor | None:
     flag = fill_of(flags)
     chosen = None if flag is None else a if flag else b
-    return chosen if isinstance(chosen, Tensor) and chosen.info == root.info else None
+    whole = isinstance(chosen, Tensor) and chosen.info == root.info
+    return chosen if whole and root.shape is not None else None
 
 
 @RULES.add(lambda flags, true, sizes: true.expand(sizes) & flags)

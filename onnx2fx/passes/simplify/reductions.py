@@ -56,7 +56,7 @@ def mean(x: Tensor, dim: Any, keep: bool, n: Any, root: Tensor) -> Tensor | None
     count = dims.product(x.shape[axis] for axis in axes)
     divides = op_name(root.node) == "truediv"
     if is_number(n) and isinstance(count, int):
-        if not close(n if divides else n * count, count if divides else 1, x.dtype):
+        if not (n == count if divides else close(n * count, 1, x.dtype)):
             return None
     elif not divides or _size_in(n) != count:
         return None
