@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections import Counter
 
-from model_checks import cache, faults, results, structure
+from model_checks import cache, faults, results, signs, structure
 from model_checks.families import CHECKS
 from model_checks.fitness import command as fitness
 from model_checks.registry import Check
@@ -31,6 +31,8 @@ def main(argv: list[str] | None = None) -> int:
     faults.add_arguments(planter)
     finder = commands.add_parser("structure", help="find modules without their names")
     structure.add_arguments(finder)
+    reader = commands.add_parser("signs", help="count what gives a machine away")
+    signs.add_arguments(reader)
     arguments = parser.parse_args(argv)
     checks = sorted(CHECKS.values(), key=lambda check: (check.family, check.name))
 
@@ -45,6 +47,8 @@ def main(argv: list[str] | None = None) -> int:
         return faults.main(planter, arguments)
     if arguments.command == "structure":
         return structure.main(finder, arguments)
+    if arguments.command == "signs":
+        return signs.main(reader, arguments)
     if arguments.command == "docs":
         path = cache.CHECKOUT / "docs" / "models.md"
         path.write_text(results.page(checks), encoding="utf-8")

@@ -1,6 +1,5 @@
 """The top of the generated file: its docstring, imports and metadata."""
 
-import re
 import sys
 import textwrap
 from collections import defaultdict
@@ -16,6 +15,7 @@ from onnx2fx.ir.program import Program
 from onnx2fx.reader.labels import score_labels
 from onnx2fx.reader.metadata import read_metadata
 from onnx2fx.reader.model import Graph
+from onnx2fx.recover.size_names import is_made_up
 
 _TEXT_WIDTH = 78  # what is left of a line, beside its indentation and quotes
 
@@ -32,6 +32,33 @@ IMPORTS = (
 )
 
 
+class _Sizes:
+    """The file's names for sizes, or else their roles. One name means one size."""
+
+    def __init__(self, program: Program) -> None:
+        shapes = (info(node).shape or () for node in placeholders(program.graph))
+        given = [dim for shape in shapes for dim in shape if isinstance(dim, Sym)]
+        self.names = {d: d.name for d in given if d.name and not is_made_up(d.name)}
+        owners: dict[str, object] = {name: name for name in self.names.values()}
+        for dim in (dim for dim in given if dim not in self.names):
+            # Two sizes that are called `unk__7` are equal; two called `None` aren't.
+            key = dim if dim.name in (None, "None") else dim.name
+            role = program.size_names.get(dim)
+            if role and owners.setdefault(role, key) == key:
+                self.names[dim] = role
+
+    def text(self, dim: Dim, label: str) -> str:
+        if isinstance(dim, int):
+            return str(dim)
+        label = "" if is_made_up(label) or len(label) > 40 else label
+        return _plain(self.names.get(dim) or label or self._sum(dim)) or "?"
+
+    def _sum(self, dim: Sym) -> str:
+        """`past + sequence`, if that is all there is to the size."""
+        names = [self.names.get(Sym((term,))) for term in dim.terms]
+        return " + ".join(filter(None, names)) if all(names) else ""
+
+
 def docstring(program: Program, title: str, names: list[str]) -> str:
     ports, graph = program.model.graph, program.graph
     inputs = zip(
@@ -39,9 +66,10 @@ def docstring(program: Program, title: str, names: list[str]) -> str:
     )
     types = tuple(map(info, results(graph)))
     outputs = zip(ports.outputs, (types and types[0].parts) or types, strict=True)
+    sizes = _Sizes(program)
     sections = {
-        "Inputs:": [(name, _type(info(n), port.type)) for name, port, n in inputs],
-        "Outputs:": [(port.name, _type(t, port.type)) for port, t in outputs],
+        "Inputs:": [(name, _type(info(n), p.type, sizes)) for name, p, n in inputs],
+        "Outputs:": [(port.name, _type(t, port.type, sizes)) for port, t in outputs],
     }
     lines = [f'"""{_plain(title)} as a PyTorch module.', ""]
     for heading, entries in sections.items():
@@ -110,30 +138,17 @@ def _is_third_party(module: str) -> bool:
     return module.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _type(known: Info, declared: onnx.TypeProto) -> str:
+def _type(known: Info, declared: onnx.TypeProto, sizes: _Sizes) -> str:
     text = str(known.dtype or "tensor").removeprefix("torch.")
     if known.shape is None:
         text += "[...]"
     else:
         labels = [dim.dim_param for dim in declared.tensor_type.shape.dim]
         labels = labels if len(labels) == len(known.shape) else [""] * len(known.shape)
-        text += f"[{', '.join(map(_size, known.shape, labels))}]"
+        text += f"[{', '.join(map(sizes.text, known.shape, labels))}]"
     for container in reversed(known.containers):
         text = f"list of {text}" if container == "sequence" else f"optional {text}"
     return text
-
-
-def _size(dim: Dim, label: str) -> str:
-    if isinstance(dim, int):
-        return str(dim)
-    made_up = re.search(r"_dim_\d|^unk__", label) or len(label) > 40
-    return _plain(dim.name or ("" if made_up else label) or _sum(dim)) or "?"
-
-
-def _sum(dim: Sym) -> str:
-    """`past + sequence`, if that is all there is to the size."""
-    names = [Sym((term,)).name if term[0] else None for term in dim.terms]
-    return " + ".join(filter(None, names)) if all(names) else ""
 
 
 def _plain(text: str) -> str:

@@ -222,6 +222,7 @@ def _loop(suite: Suite, statement: Statement) -> None:
     if only_collects and (count or sources) and not (before or after):
         suite.pending += inner.pending
         listed = ast.ListComp(collected[0], [ast.comprehension(target, trips, [], 0)])
+        _shadow(listed, items, item_names)
         suite.emit(ast.Assign([ast.Name(lists[0])], listed))
     else:
         for name, item in zip(lists, collected, strict=True):
@@ -237,6 +238,16 @@ def _loop(suite: Suite, statement: Statement) -> None:
             inside = [*_leave_unless(before), *inside] or [ast.Pass()]
             suite.emit(ast.For(target, trips, inside, []))
     suite.variables.release(set(statement.dying).difference(names))
+
+
+def _shadow(listed: ast.ListComp, items: list[fx.Node], names: list[str]) -> None:
+    """A comprehension's variable may have the name of one that it doesn't read."""
+    inside = listed.elt, listed.generators[0].target
+    for item, name in zip(items, names, strict=True):
+        if (wanted := notes(item).name or "item") not in names_in(*inside):
+            for tree in (tree for part in inside for tree in ast.walk(part)):
+                if isinstance(tree, ast.Name) and tree.id == name:
+                    tree.id = wanted
 
 
 def _trips(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -16,7 +16,7 @@ from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.expressions import Expression, Renderer, render
 from onnx2fx.emit.nesting import LINE_LENGTH, Statement
 from onnx2fx.emit.variables import Variables
-from onnx2fx.ir.nodes import info
+from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.notes import Path, notes
 
 
@@ -81,20 +81,29 @@ class Suite:
         """Give each result a variable. It may be a dying one, unless that is kept."""
         variables, names = self.variables, []
         variables.release(set(statement.dying).difference(keep))
-        firsts = (t[0] for t in statement.targets if t and t[0] not in variables.stems)
-        suggested = Counter(map(variables.suggest, firsts))
+        twins = defaultdict[str | None, list[fx.Node]](list)
+        for node, *_ in filter(None, statement.targets):
+            if info(node).is_tensor and node not in variables.stems:
+                twins[variables.suggest(node)].append(node)
+        for role, nodes in twins.items():
+            if nodes[1:]:
+                variables.want_series(nodes, role)
         for target, lasting in zip(statement.targets, statement.lasting, strict=True):
             if not target:
                 names.append("_")
                 continue
             spared = self._spared(target[0]) - variables.live
             variables.live |= spared
-            has_twin = suggested[variables.suggest(target[0])] > 1
-            name = variables.choose(target[0], lasting, has_twin)
+            name = variables.choose(target[0], lasting, self._measured(target[0]))
             variables.release(spared)
             names.append(self.bind(target, name))
             self.pending += [value for node in target for value in notes(node).values]
         return names
+
+    def _measured(self, node: fx.Node) -> str | None:
+        """The variable whose size this is."""
+        is_size = op_name(node) == "size"
+        return variable(self.spelling.get(node.all_input_nodes[0])) if is_size else None
 
     def _spared(self, node: fx.Node) -> set[str]:
         """A float32 value mustn't overwrite the only sign of the model's dtype."""

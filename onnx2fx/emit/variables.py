@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import heapq
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
 
-from onnx2fx.ir.identifiers import identifier, numbered
+from onnx2fx.ir.identifiers import identifier, in_series, numbered
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import all_graphs, info
 from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import has_default_dtype
 from onnx2fx.recover import roles
 
-_STREAMS = ("x", "h", "y")
+_STREAMS = ("x", "h")
+_SPARE = ("y", "z")  # for a value of which nothing better can be said
 
 
 class Suggestions:
@@ -25,16 +27,16 @@ class Suggestions:
 
     def __init__(self, root: fx.Graph) -> None:
         self.becomes: dict[fx.Node, str | None] = {}  # `q`, for the steps towards it
-        self.peers: set[fx.Node] = set()  # alike operands of one call, to be numbered
+        self.peers: dict[fx.Node, list[fx.Node]] = {}  # alike operands of one call
         for node in (node for g in all_graphs(root) for node in reversed(g.nodes)):
-            operands = (n for n in node.all_input_nodes if not info(n).is_module)
+            operands = (n for n in node.all_input_nodes if info(n).is_tensor)
             steps = [n for n in operands if n.op.startswith("call")]
             if len(steps) >= 3 and len({(n.op, n.target) for n in steps}) == 1:
-                self.peers.update(steps)
+                self.peers.update(dict.fromkeys(steps, steps))
             ends = {
                 None if user.op == "call_module" else self._end(user)
                 for user in node.users
-                if not info(user).host
+                if not info(user).host and user.op != "output"
             }
             if len(ends) == 1 and node.op != "placeholder":
                 self.becomes[node] = ends.pop()
@@ -95,39 +97,59 @@ class Variables:
         unused = name not in self.live and name not in self.reserved
         return unused and _sort(self.held.get(name, known)) == _sort(known)
 
-    def fresh(self, stem: str, known: Info, from_one: bool = False) -> str:
-        """The first free one of `stem` (or `stem1`), `stem2`, `stem3`, ..."""
-        series = self._series[stem, from_one, _sort(known)]
+    def fresh(self, stem: str, known: Info) -> str:
+        """The first free one of `stem`, `stem2`, `stem3`, ..."""
+        series = self._series[stem, _sort(known)]
         while True:
             if not series.returned:
                 series.last += 1
                 series.returned.append(series.last)
             number = series.returned[0]
-            name = f"{stem}{number}" if from_one else numbered(stem, number)
+            name = numbered(stem, number)
             if self.is_free(name, known):
                 return name
             self._passed[name].append((series, heapq.heappop(series.returned)))
 
-    def choose(self, node: fx.Node, lasting: bool, has_twin: bool) -> str:
-        """`has_twin` if another value of the statement has the same suggestion."""
-        known = info(node)
+    def want_series(self, nodes: list[fx.Node], stem: str | None) -> None:
+        """Number these from one, after the first stem that has room for them all."""
+        for each in (stem,) if stem else (*_STREAMS, *_SPARE, "part"):
+            names = {node: in_series(each, i) for i, node in enumerate(nodes, 1)}
+            if all(self.is_free(name, info(n)) for n, name in names.items()):
+                self.wanted.update((n, names[n]) for n in nodes if n not in self.wanted)
+                return
+
+    def choose(self, node: fx.Node, lasting: bool, source: str | None) -> str:
+        """`source` is the variable that a size is read from."""
+        known, role = info(node), self.suggest(node) if info(node).is_tensor else None
+        peers = self.suggest.peers.get(node)
+        if peers and not role and known.is_tensor and node not in self.wanted:
+            self.want_series(peers, roles.shared_name(map(roles.provenance, peers)))
         if (name := self.wanted.get(node)) and name not in self.live:
             return name
         if not known.is_tensor:
-            hint = notes(node).name or self.stems.get(node)
-            return self.fresh(identifier(hint) if hint else roles.describe(node), known)
-        role = self.suggest(node)
-        if has_twin:
-            return self.fresh(role or "x", known, from_one=True)
+            hint = notes(node).name or notes(node).role or self.stems.get(node)
+            name = identifier(hint) if hint else roles.describe(node)
+            owner = re.sub(r".*_(?=[A-Za-z])", "", source) if source else "new"
+            is_size = known.value is not None and notes(node).role
+            return self._first_free(
+                [name, f"{owner}_{name}"][: 1 + bool(is_size)], known
+            )
         if role:
             was_tensor = role in self.held and self.held[role].is_tensor
             free = was_tensor and role not in self.live
             return role if free else self.fresh(role, known)
-        streams = (name for name in _STREAMS if self.is_free(name, known))
-        name = roles.describe(node) if lasting else next(streams, "")
-        if name and node not in self.suggest.peers:
-            return self.fresh(name, known)
-        return self.fresh("x", known, from_one=True)
+        if not lasting and (name := self._first_free(_STREAMS, known)) in _STREAMS:
+            return name
+        kept = [roles.describe(node), roles.purpose(node)] if lasting else []
+        # A third stream keeps one name down its chain.
+        goes_on = [user.all_input_nodes for user in node.users] == [[node]]
+        names = [*kept, None if goes_on else roles.provenance(node), *_SPARE]
+        return self._first_free([*filter(None, names)], known)
+
+    def _first_free(self, names: Sequence[str], known: Info) -> str:
+        """Or else the first of them, with a number."""
+        free = (name for name in names if self.is_free(name, known))
+        return next(free, None) or self.fresh(names[0], known)
 
     def tensors(self, dtype: torch.dtype | None = None) -> Iterator[str]:
         """The variables that hold a tensor now, the handiest first."""

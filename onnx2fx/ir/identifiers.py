@@ -29,15 +29,16 @@ def unique(name: str, *taken: Container[str]) -> str:
 
 
 def numbered(name: str, number: int) -> str:
-    return f"{name}{'_' * name[-1].isdigit()}{number}" if number > 1 else name
+    return in_series(name, number) if number > 1 else name
+
+
+def in_series(name: str, number: int) -> str:
+    """`conv1`, or `c3_1`."""
+    return f"{name}{'_' * name[-1].isdigit()}{number}"
 
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-def camel_case(name: str) -> str:
-    return "".join(word[:1].upper() + word[1:] for word in name.split("_"))
 
 
 def singular(name: str) -> str:

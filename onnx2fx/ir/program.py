@@ -6,6 +6,7 @@ from enum import Enum, auto
 import torch
 from torch import fx
 
+from onnx2fx.ir.dims import Dim
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Module, ModuleClass
 from onnx2fx.ir.notes import Path
@@ -37,6 +38,7 @@ class Program:
     dtype: torch.dtype | None = None  # the one that `.half()` and its kin replace
     record: Record = Record.NONE
     class_names: dict[Path, str] = field(default_factory=dict)  # as the file has them
+    size_names: dict[Dim, str] = field(default_factory=dict)  # by their axes' uses
     classes: list[ModuleClass] = field(default_factory=list)  # each after those it uses
 
     @property

@@ -20,9 +20,10 @@ from onnx2fx.recover.outline import outline
 from onnx2fx.recover.proposals import propose_groups
 from onnx2fx.recover.quantized.dynamic import make_dynamic_layers
 from onnx2fx.recover.quantized.static import make_static_layers
-from onnx2fx.recover.roles import name_outputs
 from onnx2fx.recover.scopes import read_scopes
+from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.ties import settle_ties
+from onnx2fx.recover.value_names import name_values
 
 _ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
 
@@ -36,14 +37,15 @@ def recovery_passes(flat: bool) -> list[Pass]:
         Pass("make_affines", make_affines),
         Pass("make_layers", make_layers),
         Pass("find_model_dtype", find_model_dtype),
-        Pass("name_outputs", name_outputs),
         Pass("extend_concatenations", extend_concatenations),
+        Pass("name_sizes", name_sizes),
         Pass("propose_groups", propose_groups),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("outline", partial(outline, flat=flat)),
         Pass("roll_loops", roll_loops),
         Pass("make_classes", make_classes),
         Pass("name_classes", name_classes),
+        Pass("name_values", name_values),
         Pass("name_arguments", name_arguments),
         Pass("return_tuples_whole", return_tuples_whole),
     ]

@@ -1,21 +1,20 @@
 """Orders each module's arguments, and names them for what they are in all its calls."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 
 from torch import fx
 
+from onnx2fx.ir import control
+from onnx2fx.ir.identifiers import in_series
 from onnx2fx.ir.module import Module, ModuleClass
-from onnx2fx.ir.nodes import info, op_name, placeholders, stored
+from onnx2fx.ir.nodes import bodies, info, op_name, placeholders, stored
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.ir.program import Program
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import roles
 from onnx2fx.recover.dataflow import depth_first, weights
 from onnx2fx.recover.groups import Group
-
-_LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
 
 
 def order_arguments(
@@ -59,8 +58,20 @@ def name_shared_values(root: Module, originals: Mapping[fx.Node, fx.Node]) -> No
 
 def name_arguments(program: Program) -> None:
     paths = {data: path for path, data in program.root.tensors()}
+    for step in program.root.calls[0].steps:
+        _name_captures(step)
     for cls in program.classes[:-1]:
         _name_arguments(cls, paths)
+
+
+def _name_captures(step: fx.Node) -> None:
+    """A module in a body knows an input of the model by its name, too."""
+    for body in bodies(step):
+        for inner, outer in control.captures(step, body).items():
+            if isinstance(outer, fx.Node) and outer.op == "placeholder":
+                notes(inner).name = notes(outer).name
+        for node in body.nodes:
+            _name_captures(node)
 
 
 def _name_arguments(cls: ModuleClass, paths: Mapping[Stored, Path]) -> None:
@@ -70,19 +81,18 @@ def _name_arguments(cls: ModuleClass, paths: Mapping[Stored, Path]) -> None:
     names = []
     for index, node in enumerate(inputs):
         given = dict.fromkeys(call.inputs[index] for call in calls)
-        found = {_known_name(each, paths) for each in given}
-        if len(found) > 1:  # each layer has its own `past.0.key`, `past.1.key`, ...
-            found = {name and _LAYER_NUMBER.sub("", name) for name in found}
-        name = found.pop() if len(found) == 1 else None
+        name = roles.shared_name(_known_name(each, paths) for each in given)
+        name = name or notes(node).role
         if not info(node).is_tensor:
             name = name or roles.describe(next(iter(given)))
         name = notes(node).name or name
-        names.append(name or ("x" if node is stream else _by_use(node)))
+        name = name or ("x" if node is stream else _by_use(node))
+        names.append(name or roles.shared_name(map(roles.provenance, given)) or "x")
     counts, seen = Counter(names), Counter[str]()
     for node, name in zip(inputs, names, strict=True):
         seen[name] += 1
         numbered = counts[name] > 1 and (name != "x" or counts[name] > 2)
-        notes(node).name = f"{name}{seen[name]}" if numbered else name
+        notes(node).name = in_series(name, seen[name]) if numbered else name
         if name == "x" and not numbered and seen[name] == 2:
             notes(node).name = "y"
 
@@ -92,12 +102,11 @@ def _known_name(given: fx.Node, paths: Mapping[Stored, Path]) -> str | None:
         return roles.after_module(paths[data])
     if info(given).host:
         return roles.describe(given)
-    is_output = given.graph.output_node() in given.users
-    return notes(given).name or (None if is_output else roles.noun(given))
+    return notes(given).name or roles.noun(given)
 
 
-def _by_use(node: fx.Node) -> str:
+def _by_use(node: fx.Node) -> str | None:
     uses = {op_name(user) for user in node.users}
     if uses == {"add"}:
         return "residual"
-    return roles.noun(node) or ("skip" if uses == {"cat"} else "x")
+    return roles.noun(node) or ("skip" if uses == {"cat"} else None)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx2fx.ir.identifiers import unique
+from onnx2fx.ir.identifiers import in_series, unique
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes, info, layer, placeholders, stored
 from onnx2fx.ir.notes import Path, Scope, notes
 from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
-from onnx2fx.recover import roles
+from onnx2fx.recover.member_names import layer_roles, tensor_role
 from onnx2fx.recover.paths import atom, common_prefix, innermost, original_path
 
 Leaf = Layer | Stored
@@ -70,7 +70,7 @@ class PathTable:
         for member, (module, name) in wanted.items():
             numbers[module, name] += 1
             if counts[module, name] > 1:
-                name += f"{'_' * name[-1].isdigit()}{numbers[module, name]}"
+                name = in_series(name, numbers[module, name])
             while not self.may_hold(module):
                 module = module[:-1]
             self.claim(member, (*module, unique(name, _Names(self, module))))
@@ -112,8 +112,11 @@ def place_layers(program: Program, flat: bool) -> PathTable:
                 continue
         if path not in table:
             table.claim(member, path)
-    calls = ((called, n, notes(n).scope) for n in nodes if (called := layer(n)))
-    table.name_by_use(calls, roles.layer_attribute)
+    calls = {n: called for n in nodes if (called := layer(n))}
+    unnamed = [node for node, called in calls.items() if called not in table.paths]
+    names = layer_roles(program.graph, unnamed) if unnamed else {}
+    uses = ((calls[node], node, notes(node).scope) for node in unnamed)
+    table.name_by_use(uses, lambda _, node: names[node])
     return table
 
 
@@ -134,7 +137,7 @@ def place_tensors(
         for node in all_nodes(graph)
         if (data := stored(node)) and (user := next(iter(node.users)))
     )
-    table.name_by_use(uses, roles.tensor_attribute)
+    table.name_by_use(uses, tensor_role)
     has_tensor = any(isinstance(member, Stored) for member in table.paths)
     if not has_tensor and not any(info(n).is_tensor for n in placeholders(graph)):
         # With no tensor at all, nothing would say which device the model is on.

@@ -1,29 +1,18 @@
-"""Names that say what a value or a member is, for when the file gives none."""
+"""Names that say what a value is, for when the file gives none."""
 
-import inspect
 import re
+from collections.abc import Iterable
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import fx
 
-from onnx2fx.ir.dims import Shape, Sym
 from onnx2fx.ir.identifiers import identifier, singular, snake_case
-from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.nodes import info, layer, op_name, results, stored
+from onnx2fx.ir.nodes import info, layer, op_name, stored
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.ir.ops import Trait, has
-from onnx2fx.ir.program import Program
-from onnx2fx.reader.stored import Stored
-from onnx2fx.recover.paths import original_path
 
-_AXES = {
-    2: ("batch", "length"),
-    3: ("batch", "length", "features"),
-    4: ("batch", "channels", "height", "width"),
-    5: ("batch", "channels", "depth", "height", "width"),
-}
+_LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
 _MIN_SHARERS = 5
 _NOUNS = {
     "arange": "positions",
@@ -34,15 +23,27 @@ _NOUNS = {
     "sum": "total",
     "zeros": "zeros",
     "ones": "ones",
+    "nonzero": "kept",
+    "detection.non_max_suppression": "kept",
+    "argsort": "order",
 }
-_LAYERS = {
-    "ConvTranspose": "upconv",
-    "BatchNorm": "bn",
-    "Dense": "linear",
-    "ChannelAffine": "affine",
-    "ScalarAffine": "affine",
+# For a value that is neither of the two streams, by the step that makes it.
+_RESULTS = {
+    r".*pool.*": "pooled",
+    r"interpolate|upsample|resize\..*": "resized",
+    r".*norm": "normed",
+    r"cat": "joined",
+    r"stack": "stacked",
+    r"pad": "padded",
+    r"(hard)?sigmoid": "gate",
+    r"softmax": "weights",
+    r"matmul|einsum": "product",
+    r"sub": "difference",
+    r"rsqrt": "scale",
+    r"clamp": "clamped",
+    r"roll": "shifted",
+    r"index_put|scatter.*": "updated",
 }
-_TENSORS = {"add": "offset", "sub": "offset", "mul": "scale", "truediv": "scale"}
 
 
 def noun(node: fx.Node) -> str | None:
@@ -54,20 +55,23 @@ def noun(node: fx.Node) -> str | None:
         if len(inner.users) > 1:
             break
         origin = inner
-    found = _NOUNS.get(op_name(origin))
-    if notes(origin).role in _NOUNS.values():
-        found = notes(origin).role
+    inherited = notes(origin).role if info(origin).is_tensor else None
+    found = inherited or _NOUNS.get(op_name(origin))
+    if found == "mean" and all(user.op == "call_module" for user in node.users):
+        found = None  # pooling, after which it is still the stream
     if dtype == torch.bool:
         return "condition" if info(node).rank == 0 else "mask"
-    return found or ("indices" if dtype in (torch.int64, torch.int32) else None)
+    if found or dtype not in (torch.int64, torch.int32):
+        return found
+    return "index" if info(node).rank == 0 else "indices"
 
 
-def name_outputs(program: Program) -> None:
-    """Use an output's name for its variable, if it needs one and the name is a word."""
-    ports = program.model.graph.outputs
-    for node, port in zip(results(program.graph), ports, strict=True):
-        if re.fullmatch(r"(?!out)[A-Za-z][a-z_]{2,29}", port.name):
-            notes(node).role = identifier(port.name.lower())
+def shared_name(names: Iterable[str | None]) -> str | None:
+    """One name for all calls, of which each may have its own `past.0.key`."""
+    found = set(names)
+    if len(found) > 1:
+        found = {name and _LAYER_NUMBER.sub("", name) for name in found}
+    return found.pop() if len(found) == 1 else None
 
 
 def describe(node: fx.Node) -> str:
@@ -84,6 +88,46 @@ def describe(node: fx.Node) -> str:
     path = notes(node).maker or notes(node).path
     is_block = node.op != "get_attr" and not layer(node)
     return (is_block and after_module(path)) or ""
+
+
+def purpose(node: fx.Node) -> str | None:
+    """What a tensor is kept for, if later steps only add it back or join it."""
+    users = sorted(user for user in node.users if not info(user).host)
+    if len(users) > 1 and has(users[-1], Trait.JOIN):
+        return "skip"
+    return "residual" if len(users) > 1 and op_name(users[-1]) == "add" else None
+
+
+def provenance(node: fx.Node) -> str | None:
+    """`pooled` or `conv2_out`, after the last step that was more than a view."""
+    while has(node, Trait.VIEW) and isinstance(inner := node.args[0], fx.Node):
+        if name := notes(inner).name or notes(inner).role:
+            index = node.args[1] if has(node, Trait.INDEX) else None
+            return f"{name}_{index}" if type(index) is int and index >= 0 else None
+        if len(inner.users) > 1 and not info(inner).parts:
+            return "part" if has(node, Trait.INDEX) else None
+        node = inner
+    if has(node, Trait.ACTIVATION) and "sigmoid" not in op_name(node):
+        node = node.all_input_nodes[0]
+    found = (word for key, word in _RESULTS.items() if re.fullmatch(key, kind(node)))
+    name = after_module(notes(node).path) if node.op == "call_module" else None
+    return next(found, None) or (f"{name}_out" if name and layer(node) else name)
+
+
+def kind(node: fx.Node) -> str:
+    """One word for a layer and for its function: `conv` for `nn.Conv2d`."""
+    called = layer(node)
+    return re.sub(r"\dd$", "", called.cls.__name__.lower() if called else op_name(node))
+
+
+def is_spatial(node: fx.Node) -> bool:
+    """Whether it takes channels first, and then the axes of an image or a signal."""
+    return bool(re.search(r"conv|pool|interpolate|upsample", kind(node)))
+
+
+def is_recurrent(node: fx.Node) -> bool:
+    called = layer(node)
+    return bool(called and "input_size" in called.arguments)
 
 
 def is_shared(node: fx.Node) -> bool:
@@ -116,47 +160,8 @@ def after_module(path: Path) -> str | None:
     word = next((atom for atom in reversed(path) if not atom.isdigit()), "")
     if len(word) <= 2 or word in ("model", "self"):
         return f"x{path[-1]}" if path and path[-1].isdigit() else None
-    word = snake_case(word)
+    word = "_".join(snake_case(word).split("_")[-2:])
     return identifier(singular(word) + path[-1] if path[-1].isdigit() else word)
-
-
-def layer_attribute(layer: Layer, call: fx.Node) -> str:
-    """`conv`, `norm`; `query` for the projection that attention takes first."""
-    node = call
-    while len(node.users) == 1 and has(user := next(iter(node.users)), Trait.VIEW):
-        node = user
-    for user in node.users:
-        if has(user, Trait.ATTENTION) and node in user.args[:3]:
-            return ("query", "key", "value")[user.args.index(node)]
-    kind = re.sub(r"^(Quantized|Integer|Dynamic|Packed)|\dd$", "", layer.cls.__name__)
-    return _LAYERS.get(kind) or ("norm" if "Norm" in kind else kind.lower())
-
-
-def tensor_attribute(data: Stored, user: fx.Node) -> str:
-    if op_name(user).startswith(("quantization.", "packing.")):
-        names = inspect.signature(user.target).parameters  # type: ignore[arg-type]
-        for name, operand in zip(names, user.args, strict=False):
-            if name != "x" and _holds(operand, data):
-                return name
-    if data.dtype == torch.bool:
-        return "mask"
-    if not data.dtype.is_floating_point:
-        return "indices" if data.dtype in (torch.int64, torch.int32) else "weight"
-    role = _TENSORS.get(op_name(user))
-    if not data.learned:
-        return role or "table"
-    if op_name(user) == "linear" and _holds(user.args[1], data):
-        # `in_proj_weight` goes with `in_proj_bias`, which exporters don't rename.
-        bias = stored(user.args[-1])
-        name = ((bias and original_path(bias)) or ("",))[-1]
-        if name.endswith("_bias"):
-            return f"{name.removesuffix('bias')}weight"
-    is_bias = role == "offset" or (len(user.args) > 2 and _holds(user.args[-1], data))
-    return "bias" if is_bias else role or "weight"
-
-
-def _holds(operand: Any, data: Stored) -> bool:
-    return isinstance(operand, fx.Node) and notes(operand).member is data
 
 
 def _host_name(node: fx.Node) -> str:
@@ -165,43 +170,4 @@ def _host_name(node: fx.Node) -> str:
         return "sizes"
     if known.value is None:
         return "flag" if known.dtype == torch.bool else "number"
-    if isinstance(known.value, Sym) and (name := _declared_name(known.value)):
-        return name
-    if op_name(node) == "size" and isinstance(tensor := node.args[0], fx.Node):
-        names, axis = _axis_names(info(tensor).shape or ()), node.args[1]
-        return names[axis] if names and isinstance(axis, int) else "size"
-    if node.op == "placeholder":
-        return str(notes(node).name or "size")
-    while len(node.all_input_nodes) == 1 and info(node.all_input_nodes[0]).host:
-        node = node.all_input_nodes[0]
-        if (
-            len(node.all_input_nodes) != 1
-            or op_name(node) == "size"
-            or notes(node).role
-        ):
-            return describe(node)
-    return "size"
-
-
-def _axis_names(shape: Shape) -> tuple[str, ...]:
-    """The channels are the axis whose size is fixed."""
-    dynamic = [isinstance(dim, Sym) for dim in shape[1:]]
-    if dynamic == [True, True, False]:
-        return "batch", "height", "width", "channels"
-    if dynamic == [True, True]:
-        return "batch", "rows", "columns"
-    if dynamic == [False, True]:
-        return "batch", "channels", "length"
-    if dynamic == [False, True, False]:
-        return "batch", "heads", "length", "features"
-    return _AXES.get(len(shape), ())
-
-
-def _declared_name(dim: Sym) -> str | None:
-    """What the model's inputs call a size, unless that is a made-up name."""
-    members = dim.atom.broadcast_of if dim.atom else ()
-    for candidate in (dim, *sorted(members, key=lambda member: member.ages)):
-        name = candidate.name or ""
-        if re.fullmatch(r"[A-Za-z][A-Za-z_ ]{1,23}", name):
-            return identifier(snake_case(name))
-    return None
+    return notes(node).name or "size"

@@ -11,7 +11,7 @@ from torch import fx
 
 from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.nodes import info, op_name
-from onnx2fx.ir.notes import Notes, create
+from onnx2fx.ir.notes import Notes, create, notes
 from onnx2fx.recover.dataflow import Dataflow
 from onnx2fx.recover.groups import Group
 
@@ -125,7 +125,8 @@ class _Reader:
     def _add(self, like: fx.Node, op: str, target: Any, args: Any) -> fx.Node:
         # Its place in this graph doesn't matter: outlining copies it on demand.
         with like.graph.inserting_before(self.output):
-            node = create(like.graph, op, target, args, noted=Notes(info(like)))
+            noted = Notes(info(like), role=notes(like).role)
+            node = create(like.graph, op, target, args, noted=noted)
         self.flow.sizes.add(node)
         self.flow.needs[node] = self.flow.needs[like]
         self.homes[node] = self.group

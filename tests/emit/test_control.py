@@ -103,11 +103,11 @@ PRINTED = {
             => (w, y) {
             s = Add(v, p)  w = Tanh(s)  y = Identity(w) }> }""",
         """
-        outputs = []
+        states = []
         for i in range(5):
             h = torch.tanh(h + x[i])
-            outputs.append(h)
-        return torch.stack(outputs)
+            states.append(h)
+        return torch.stack(states)
         """,
     ),
     "condition that stays true": (

@@ -303,7 +303,7 @@ def test_the_stream_comes_before_a_position_bias_and_no_class_needs_a_number():
     module, code = roundtrip(net)
     assert not [name for name in classes(code) if name[-1].isdigit()]
     first = module.encoder.layers[0]
-    assert type(first.attention).__name__ == "EncoderAttentionWithTable"
+    assert type(first.attention).__name__ == "EncoderAttention"
     x, bias = first(torch.randn(2, 3, 8), torch.zeros(3, 3, dtype=torch.int64))
     assert (x.shape, bias.shape) == ((2, 3, 8), (3, 3))
 
