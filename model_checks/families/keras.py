@@ -53,11 +53,17 @@ def keras_transformer_erf(path, base):
 
 
 @check(
-    "mobilenetv2_qdq", QUANTISER, compare=ONE_STEP, base="keras_mobilenetv2", form="QDQ"
+    "mobilenetv2_qdq",
+    QUANTISER,
+    at_most(300),
+    compare=ONE_STEP,
+    base="keras_mobilenetv2",
+    form="QDQ",
 )
 @check(
     "mobilenetv2_qop",
     QUANTISER,
+    at_most(300),
     compare=ONE_STEP,
     base="keras_mobilenetv2",
     form="QOperator",

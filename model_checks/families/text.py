@@ -50,6 +50,7 @@ QUANTISED = Comparison(largest_error, 0.08, "and node by node", node_by_node=Tru
 @check(
     "minilm_quantized",
     MINILM,
+    at_most(240),
     compare=QUANTISED,
     quick=True,
     file="model_quantized.onnx",

@@ -19,7 +19,7 @@ from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Member, Module
-from onnx2fx.ir.nodes import bodies, info, op_name, placeholders
+from onnx2fx.ir.nodes import bodies, info, layer, op_name, placeholders
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover import signature
@@ -27,6 +27,7 @@ from onnx2fx.recover.constructors import form_of
 from onnx2fx.recover.dataflow import depth_first
 from onnx2fx.recover.loop_nodes import add_branch
 from onnx2fx.recover.paths import MODULE_ATTRIBUTES
+from onnx2fx.runtime.quantized_layers import Quantizer
 
 _MAX_STEPS = 80  # of a module that is worth comparing
 _MAX_EXTRA_STEPS = 4
@@ -279,10 +280,12 @@ def _copy(own: fx.Node, like: fx.Node, operand: Any) -> fx.Node:
 
 
 def _flag_name(chain: list[fx.Node]) -> str:
+    sums = [node for node in chain if op_name(node) == "add"]
     for node in chain:
-        for name in notes(node).path:
+        rounds_sum = (called := layer(node)) and called.cls is Quantizer and sums
+        for name in () if rounds_sum else notes(node).path:
             return f"has_{name}"
-    if any(op_name(node) == "add" for node in chain):
+    if sums:
         return "residual"
     return "activation" if has(chain[0], Trait.ACTIVATION) else "padded"
 

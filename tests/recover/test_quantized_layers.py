@@ -114,7 +114,7 @@ def test_a_bias_that_is_rounded_apart_joins_its_layer(form, dense, tmp_path):
     module = converted(quantised(original, feeds, tmp_path, form), feeds, 0.05)
     assert type(module.up).__name__ == dense
     assert module.up.bias.shape == (48,)
-    assert isinstance(module.embed, nn.Embedding) or form == "QOperator"
+    assert isinstance(module.embed, nn.Embedding)
 
 
 def test_dynamic_layers_take_the_quantisers_names(tmp_path):
@@ -165,6 +165,18 @@ def test_a_quantised_weight_alone_leaves_the_bias_to_train(node, shape, axis, ki
         module(torch.from_numpy(X["x"])).sum().backward()
         [bias] = module.parameters()
         assert bias.grad.all()
+
+
+@pytest.mark.parametrize(("last", "count"), [("c_2", 1), ("c_3", 2)])
+def test_a_dynamic_layer_that_is_called_twice_is_one(last, count, tmp_path):
+    text = f"""g (float[N, 4, 7, 7] x) => (float[N, 4, 7, 7] y) {{
+        a = MatMul (x, c_1)  b = Add (a, c_2)  c = MatMul (b, c_1)  y = Add (c, {last})
+    }}"""
+    model = parse(text, c_1=randn(7, 7), c_2=randn(7), c_3=randn(7, seed=1))
+    module = converted(quantised(model, X, tmp_path, "dynamic"), X, step=0.1)
+    [linear] = [each for each in module.modules() if isinstance(each, nn.Linear)]
+    assert len([*module.parameters()]) == count
+    assert (linear.bias is None) == (count == 2)
 
 
 def test_a_checkpoint_in_the_files_layout_still_loads():

@@ -47,7 +47,12 @@ class Activations:
     def floats_of(self, codes: fx.Node, grid: Grid, user: fx.Node) -> fx.Node:
         if codes in self.floats and self.grids[self.floats[codes]] == grid:
             return self.floats[codes]
-        return _convert(quantization.dequantize, codes, grid, user, _as_floats(codes))
+        floats = _convert(quantization.dequantize, codes, grid, user, _as_floats(codes))
+        if codes.op != "placeholder" and codes not in self.floats:
+            for node in (floats, *floats.all_input_nodes[1:]):
+                codes.append(node)  # where every other user can reach it
+            self.floats[codes], self.grids[floats] = floats, grid
+        return floats
 
     def give_codes(self, old: fx.Node, floats: fx.Node, grid: Grid) -> None:
         """Replace `old` with the integers that `floats` stand for."""

@@ -1,6 +1,8 @@
 """Layers whose weight alone is quantised in the file."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,91 +35,105 @@ _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
 }
 
 
+@dataclass
+class _Call:
+    node: fx.Node  # whose result the layer gives
+    layer: Layer
+    weight: Stored
+    reader: fx.Node  # the node that has the weight as an operand
+    bias: Stored | None = None
+    channels: tuple[int, ...] = ()  # the shape of a bias that it could take
+
+    @property
+    def x(self) -> Any:
+        """Read when it is needed, since another layer may have taken its place."""
+        lookups = (n for n in (self.node, self.reader) if op_name(n) == "getitem")
+        return next((node.args[1] for node in lookups), self.node.args[0])
+
+
 def make_dynamic_layers(program: Program) -> None:
+    by_weight: defaultdict[Stored, list[_Call]] = defaultdict(list)
+    for node in all_nodes(program.graph):
+        recognise = _RECOGNISERS.get(op_name(node))
+        if call := recognise and recognise(node):
+            by_weight[call.weight].append(call)
     uses = count_uses(program.graph)
-    for node in list(all_nodes(program.graph)):
-        match op_name(node):
-            case "quantization.dynamic_linear":
-                _linear(node, uses)
-            case "quantization.dynamic_conv":
-                _convolution(node, uses)
-            case "quantization.dequantize":
-                _embedding(node, uses)
-            case "linear" if op_name(node.args[1]) == "packing.unpack_weight":
-                _packed(node, uses)
+    for calls in by_weight.values():
+        if _are_one_layer(calls, uses):
+            layer, sums = calls[0].layer, _bias_sums(calls, uses)
+            made = [become_layer(call.node, layer, call.x) for call in calls]
+            for call, node in zip(calls, made, strict=True):
+                _measure_instead(call.reader, node)
+            for node, (total, bias) in zip(made, sums, strict=False):
+                layer.arguments["bias"], layer.tensors["bias"] = True, bias.flattened
+                _take_over(node, total)
     remove_dead_code(program.graph)
 
 
-def _linear(node: fx.Node, uses: Counter[Stored]) -> None:
+def _measure_instead(reader: fx.Node, node: fx.Node) -> None:
+    """A size that is read from a table's integer rows would keep that lookup alive."""
+    if op_name(reader) == "getitem" and reader.users:
+        reader.append(node)
+        reader.replace_all_uses_with(node)
+
+
+def _are_one_layer(calls: list[_Call], uses: Counter[Stored]) -> bool:
+    """Whether these calls are alike, and nothing else reads their weights."""
+    first, nodes = calls[0], {call.node for call in calls}
+    others = {call.reader for call in calls} - nodes
+    if any(not nodes.issuperset(readers(reader)) for reader in others):
+        return False
+    if uses[first.weight] != len({call.reader for call in calls}):
+        return False
+    if first.bias and uses[first.bias] != len(calls):
+        return False
+    return all(_form(call) == _form(first) for call in calls)
+
+
+def _form(call: _Call) -> object:
+    nodes = (*call.reader.all_input_nodes, *call.node.all_input_nodes)
+    operands = filter(None, (stored(node) for node in nodes if node is not call.x))
+    # Lowering gives each call its own copy of a lone scale.
+    keys = [t.read().item() if t.numel == 1 and t.foldable else t for t in operands]
+    return call.layer.cls, call.layer.arguments, keys
+
+
+def _linear(node: fx.Node) -> _Call | None:
     values, scale, zero = stored_operands(node.args[1:], 3) or [None] * 3
     weight = Codes.of(values, scale, zero, 1)
-    if not weight or uses[weight.values] > 1 or len(weight.values.shape) != 2:
-        return
-    if layer := twin(_CLASSES, "linear", weight.transposed, None, {}):
-        channels = weight.values.shape[1:]
-        layer.arguments["per_channel"] = weight.per_channel
-        layer.tensors = weight.tensors(channels if weight.per_channel else ())
-        _take_bias(become_layer(node, layer), layer, channels, uses)
+    if not weight or len(weight.values.shape) != 2:
+        return None
+    if not (layer := twin(_CLASSES, "linear", weight.transposed, None, {})):
+        return None
+    channels = weight.values.shape[1:]
+    layer.arguments["per_channel"] = weight.per_channel
+    layer.tensors = weight.tensors(channels if weight.per_channel else ())
+    return _Call(node, layer, weight.values, node, None, channels)
 
 
-def _convolution(node: fx.Node, uses: Counter[Stored]) -> None:
+def _convolution(node: fx.Node) -> _Call | None:
     values, scale, zero, bias = stored_operands(node.args[1:], 4) or [None] * 4
     weight = Codes.of(values, scale, zero, 0)
-    if not weight or weight.per_channel or uses[weight.values] > 1:
-        return
-    if bias and (uses[bias] > 1 or not bias.learned):
-        return
+    if not weight or weight.per_channel or (bias and not bias.learned):
+        return None
     outputs, _, *kernel = weight.values.shape
-    call = f"conv{len(kernel)}d"
-    if layer := twin(
-        _CLASSES, call, weight, bias and bias.flattened, dict(node.kwargs)
-    ):
-        layer.arguments["round_bias"] = bool(bias)
-        layer.tensors = weight.tensors(())
-        node = become_layer(node, layer)
-        if bias:
-            layer.tensors["bias"] = bias.flattened
-        else:
-            _take_bias(node, layer, (outputs, *[1] * len(kernel)), uses)
+    vector, name = bias and bias.flattened, f"conv{len(kernel)}d"
+    if not (layer := twin(_CLASSES, name, weight, vector, dict(node.kwargs))):
+        return None
+    layer.arguments["round_bias"] = bool(bias)
+    layer.tensors = weight.tensors(()) | ({"bias": vector} if vector else {})
+    channels = (outputs, *[1] * len(kernel))
+    return _Call(node, layer, weight.values, node, bias, channels)
 
 
-def _embedding(node: fx.Node, uses: Counter[Stored]) -> None:
-    """`node` dequantises a table's rows, or the table before they are looked up."""
-    rows: Any = node.args[0]
-    if stored(rows) and len(node.users) == 1:
-        table, [rows] = rows, node.users
-        last, is_lookup = rows, op_name(rows) == "getitem" and rows.args[0] is node
-    else:
-        table, last = rows.args[0] if rows.args else None, node
-        is_lookup = op_name(rows) == "getitem" and readers(rows) == [node]
-    operands = stored_operands(node.args[1:], 2)
-    if not is_lookup or not operands or node.kwargs:
-        return
-    weight, indices = Codes.of(stored(table), operands[0], operands[1], 0), rows.args[1]
-    if not weight or weight.per_channel or weight.values.dtype not in BYTES:
-        return
-    if not isinstance(indices, fx.Node) or not info(indices).is_tensor:
-        return
-    if uses[weight.values] == 1 and len(weight.values.shape) == 2:
-        count, width = weight.values.shape
-        arguments = {"num_embeddings": count, "embedding_dim": width}
-        layer = Layer(
-            layers.QuantizedEmbedding,
-            {**arguments, "weight_dtype": weight.values.dtype},
-            weight.tensors(()),
-        )
-        notes(rows).type, notes(rows).values = info(last), notes(last).values
-        call = become_layer(rows, layer, indices)
-        if last is node:
-            node.replace_all_uses_with(call)
-
-
-def _packed(node: fx.Node, uses: Counter[Stored]) -> None:
+def _packed(node: fx.Node) -> _Call | None:
     unpacking: Any = node.args[1]
+    if op_name(unpacking) != "packing.unpack_weight" or node.kwargs:
+        return None
     packed, scale, zero = stored_operands(unpacking.args, 3) or [None] * 3
     biases = stored_operands(node.args[2:], 1)
-    if not (packed and scale and biases) or node.kwargs or len(unpacking.users) > 1:
-        return
+    if not (packed and scale and biases):
+        return None
     (rows, columns), bits, block_size = (
         unpacking.kwargs[name] for name in ("shape", "bits", "block_size")
     )
@@ -132,43 +148,87 @@ def _packed(node: fx.Node, uses: Counter[Stored]) -> None:
     for slot, (data, dtype, shape) in slots.items():
         if data is None:
             continue
-        fits = (data.dtype, data.numel) == (dtype, torch.Size(shape).numel())
+        fits = (data.dtype, data.numel) == (dtype, math.prod(shape))
         if not (fits and data.numel) or data.learned != (slot == "bias"):
-            return
-        if slot in ("weight", "bias") and uses[data] > 1:
-            return
+            return None
         tensors[slot] = own_copy(data, shape)
     arguments = {"in_features": columns, "out_features": rows, "bias": bool(bias)}
     arguments |= {"bits": bits, "block_size": block_size, "symmetric": not zero}
     if scale.dtype != torch.float32:
         arguments["dtype"] = scale.dtype
     layer = Layer(layers.PackedLinear, arguments, tensors)
-    node = become_layer(node, layer)
-    if not bias:
-        _take_bias(node, layer, (rows,), uses)
+    return _Call(node, layer, packed, unpacking, bias, (rows,))
 
 
-def _take_bias(
-    call: fx.Node, layer: Layer, channels: tuple[int, ...], uses: Counter[Stored]
-) -> None:
-    """Quantisers leave a layer's bias as a sum after it."""
-    users = readers(call)
-    if len(users) != 1 or op_name(total := users[0]) != "add" or total.kwargs:
-        return
-    operand: Any = total.args[total.args[0] is call]
-    is_view = has(operand, Trait.RESHAPE) and len(operand.users) == 1
-    bias = stored(operand.args[0] if is_view else operand)
-    if not (bias and bias.learned) or uses[bias] > 1 or bias.dtype != info(call).dtype:
-        return
+def _embedding(node: fx.Node) -> _Call | None:
+    """A lookup in a dequantised table, or the dequantisation of a lookup."""
+    reader: Any = node.args[0]
+    rows, scaling = (node, reader) if op_name(node) == "getitem" else (reader, node)
+    if (op_name(rows), op_name(scaling)) != ("getitem", "quantization.dequantize"):
+        return None
+    table, indices = stored(reader.args[0]), rows.args[1]
+    scale, zero = stored_operands(scaling.args[1:], 2) or [None] * 2
+    weight = Codes.of(table, scale, zero, 0)
+    if not weight or weight.per_channel or scaling.kwargs:
+        return None
+    if weight.values.dtype not in BYTES or len(weight.values.shape) != 2:
+        return None
+    if not isinstance(indices, fx.Node) or not info(indices).is_tensor:
+        return None
+    count, width = weight.values.shape
+    arguments = {"num_embeddings": count, "embedding_dim": width}
+    layer = Layer(layers.QuantizedEmbedding, arguments, weight.tensors(()))
+    layer.arguments["weight_dtype"] = weight.values.dtype
+    return _Call(node, layer, weight.values, reader)
+
+
+_RECOGNISERS = {
+    "quantization.dynamic_linear": _linear,
+    "quantization.dynamic_conv": _convolution,
+    "linear": _packed,
+    "getitem": _embedding,
+    "quantization.dequantize": _embedding,
+}
+
+
+def _bias_sums(
+    calls: list[_Call], uses: Counter[Stored]
+) -> list[tuple[fx.Node, Stored]]:
+    """Quantisers leave a layer's bias as a sum after each call: all, or none."""
+    sums = [found for call in calls if (found := _bias_sum(call))]
+    if len(sums) < len(calls) or len({bias for _, bias in sums}) > 1:
+        return []
+    operands = {
+        _other(total, c.node) for c, (total, _) in zip(calls, sums, strict=True)
+    }
+    totals = {total for total, _ in sums}
+    private = all(totals.issuperset(operand.users) for operand in operands)
+    return sums if private and uses[sums[0][1]] == len(operands) else []
+
+
+def _bias_sum(call: _Call) -> tuple[fx.Node, Stored] | None:
+    users = readers(call.node)
+    if call.bias or len(users) != 1 or op_name(total := users[0]) != "add":
+        return None
+    operand = _other(total, call.node)
+    bias = stored(operand.args[0] if has(operand, Trait.RESHAPE) else operand)
+    if total.kwargs or not (bias and bias.learned and bias.dtype == info(total).dtype):
+        return None
     shape = dims.static(info(operand).shape)
-    if shape is None or channel_shape(call, bias.reshaped(shape)) != channels:
-        return
-    inner, outer = notes(total).scope, notes(call).scope
-    path = original_path(bias) or ()
-    if path != (*innermost(outer), "bias"):
-        if inner[: len(outer)] != outer or (path[1:] and path[-1] != "bias"):
-            return
-        notes(call).scope = inner
-    layer.arguments["bias"], layer.tensors["bias"] = True, bias.flattened
+    if shape is None or channel_shape(call.node, bias.reshaped(shape)) != call.channels:
+        return None
+    module, path = notes(call.node).scope, original_path(bias) or ()
+    inside = notes(total).scope[: len(module)] == module
+    fits = inside and (len(path) < 2 or path[-1] == "bias")
+    return (total, bias) if fits or path == (*innermost(module), "bias") else None
+
+
+def _other(total: fx.Node, operand: fx.Node) -> Any:
+    return total.args[total.args[0] is operand]
+
+
+def _take_over(call: fx.Node, total: fx.Node) -> None:
+    """Let a layer that has gained a bias stand for the sum too."""
+    notes(call).scope = max(notes(call).scope, notes(total).scope, key=len)
     notes(call).values = notes(total).values
     total.replace_all_uses_with(call)
