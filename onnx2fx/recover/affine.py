@@ -53,7 +53,7 @@ def with_stored(node: fx.Node, name: str) -> tuple[fx.Node, Stored] | None:
 
 def channel_shape(x: fx.Node, *tensors: Stored) -> tuple[int, ...] | None:
     """Such as `(channels, 1, 1)`, if each tensor has a number per channel of `x`."""
-    sizes, shapes = info(x).shape, set()
+    sizes, shapes = info(x).shape, set[tuple[int, ...]]()
     for data in tensors:
         if not sizes or len(data.shape) > len(sizes):
             return None
