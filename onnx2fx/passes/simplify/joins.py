@@ -9,9 +9,9 @@ from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.scalars import Scalar, value_of
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import inputs_of, same_module, used_once, wrap
+from onnx2fx.passes.edit import same_module, used_once, wrap
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import AnyCall, Call
+from onnx2fx.passes.pattern import AnyCall, Call, arguments
 from onnx2fx.passes.simplify.indexing import full_key
 
 RULES = Rules()
@@ -40,13 +40,16 @@ def _inner_parts(x: Tensor, outer: Tensor) -> Any:
     """The parts of `x`, if `outer` could join them itself."""
     if not used_once(x) or not x.rank or not same_module(x.node, outer.node):
         return None
-    joins = inputs_of(x, "cat"), inputs_of(outer, "cat")
+    # Without proxies, which a wide `outer` would get anew for each of its parts.
+    joins = [
+        arguments(t.node) if op_name(t.node) == "cat" else None for t in (x, outer)
+    ]
     if not all(
         j and isinstance(j[0], list | tuple) and type(j[1]) is int for j in joins
     ):
         return None
     inner, around = (join or () for join in joins)
-    return inner[0] if x.axis(inner[1]) == x.axis(around[1]) else None
+    return wrap(inner[0]) if x.axis(inner[1]) == x.axis(around[1]) else None
 
 
 @RULES.add(lambda x, a, b, dim: Call("cat", ((x[a], x[b]), dim)))
