@@ -73,7 +73,9 @@ class _Roles:
         if not stored.loose:
             stored.learned = not _is_filter(stored)
         elif self._takes_no_gradient(name, stored) or tables.is_mask(stored):
-            return
+            # Left unfolded, it can join a batch norm that the file spells out.
+            frozen = stored.name.endswith("running_var")
+            stored.is_buffer = self._is_variance(name, stored) and not frozen
         elif tables.is_fixed_kernel(stored) or self._is_formula(name, stored):
             stored.is_buffer = _is_checkpoint_key(stored)
         elif len(stored.shape) == 2 and uses.is_looked_up(name):
@@ -89,14 +91,17 @@ class _Roles:
             return True
         if _STATISTIC_NAME.search(stored.name) or uses.scales_integers(name):
             return True
-        is_variance = uses.is_under_root(name) and not uses.scales_or_shifts(name)
-        if stored.numel > 1 and is_variance:
+        if self._is_variance(name, stored):
             return True
         # A quantiser names each scale like its zero point.
         sibling = f"{name.removesuffix('_scale')}_zero_point"
         if name.endswith("_scale") and sibling in uses.direct:
             return True
         return self.quantised and bool(_SCALE_NAME.search(stored.name))
+
+    def _is_variance(self, name: str, stored: Stored) -> bool:
+        under_root = stored.numel > 1 and self.uses.is_under_root(name)
+        return under_root and not self.uses.scales_or_shifts(name)
 
     def _is_formula(self, name: str, stored: Stored) -> bool:
         """Whether it has values that a formula gives, and an initialiser seldom."""

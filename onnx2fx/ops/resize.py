@@ -164,6 +164,14 @@ def _resize(
     return y.typed(x.info.dtype, shape)
 
 
+def interpolation(
+    x: Tensor, method: Method, axes: Sequence[int], scales: Floats, sizes: Ints
+) -> Tensor | None:
+    """`F.interpolate`, if that does what the `resize` helper would."""
+    changes = _changes(x, method, axes, scales, sizes)
+    return None if changes is None else _interpolate(x, method, changes)
+
+
 def _changes(
     x: Tensor, method: Method, axes: Sequence[int], scales: Floats, sizes: Ints
 ) -> list[Change] | None:

@@ -10,16 +10,19 @@ from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.fuse import (
     activations,
     attention,
+    batch_norms,
     biases,
+    borders,
     dropout,
     images,
     linear,
     norms,
     selects,
+    sequences,
     windows,
 )
 from onnx2fx.passes.fuse.recurrent import fuse_recurrences
-from onnx2fx.passes.layout import choose_layouts
+from onnx2fx.passes.layout import choose_layouts, natives
 from onnx2fx.passes.numerics import allow_other_dtypes
 from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
 from onnx2fx.passes.numerics.spectrum_angles import guard_phases
@@ -51,6 +54,7 @@ FUSE = Rules(
     norms.RULES,
     activations.RULES,
     images.RULES,
+    borders.RULES,
     dropout.RULES,
     windows.RULES,
     selects.RULES,
@@ -62,13 +66,14 @@ FUSE_LATER = Rules(
 FINISH = Rules(
     linear.LEFTOVERS, elementwise.LATER, ranges.LATER, joins.LATER, windows.LATER
 )
-AFTER_LAYOUT = Rules(FUSE_LATER, chains.RULES)
+BEFORE_LAYOUT = Rules(sequences.RULES, images.LATER, chains.RULES)
+AFTER_LAYOUT = Rules(FUSE_LATER, natives.RULES, BEFORE_LAYOUT)
 
 
 def _lay_out(graph: fx.Graph) -> None:
     """After the fusions, which look for an exporter's own permutes. More may follow."""
-    chains.RULES.apply(graph)
-    if choose_layouts(graph):
+    shortened = BEFORE_LAYOUT.apply(graph)
+    if choose_layouts(graph) or shortened:
         AFTER_LAYOUT.apply(graph)
 
 
@@ -77,6 +82,7 @@ def passes(options: Options) -> list[Pass]:
     return [
         Pass("lower", lambda program: None),  # to dump and check what lowering gave
         Pass("share", each_graph(share_subexpressions)),
+        Pass("batch_norms", each_graph(batch_norms.RULES.apply)),
         Pass("simplify", each_graph(SIMPLIFY.apply)),
         Pass("fuse_recurrences", fuse_recurrences),
         Pass("fold_constants", lambda program: fold_constants(program.graph)),

@@ -93,11 +93,13 @@ class Rules:
 
         return register
 
-    def apply(self, graph: fx.Graph) -> None:
+    def apply(self, graph: fx.Graph) -> bool:
+        """Whether any rule fired."""
         # One sweep does nearly all. Another finds values that have ceased to escape.
-        for _ in range(_MAX_ROUNDS):
+        for count in range(_MAX_ROUNDS):
             if not self._sweep(graph):
-                break
+                return count > 0
+        return True
 
     def _sweep(self, graph: fx.Graph) -> bool:
         changed = False

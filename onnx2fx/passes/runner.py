@@ -17,7 +17,7 @@ class Pass(NamedTuple):
     apply: Callable[[Program], None]
 
 
-def each_graph(apply: Callable[[fx.Graph], None]) -> Callable[[Program], None]:
+def each_graph(apply: Callable[[fx.Graph], object]) -> Callable[[Program], None]:
     """Apply a function to the model's graph, and then to each body in it."""
 
     def apply_to_all(program: Program) -> None:

@@ -170,14 +170,17 @@ def _resize(site: Site) -> Labels:
     asks_size = bool(setting(site.step, 3))
     if call is None and site.before != site.after:
         return _alike(site, site.after) if asks_size else _scaled(site)
+    # The call has the channels first, even where the model has them last.
+    channels_first = site.before[:2] == site.after[:2]
+    space = NOTHING.union(*site.x[2 if channels_first else 1 :])
     if call and "scale_factor" not in call.kwargs:
         if not asks_size:
-            site.ledger.rely(NOTHING.union(*site.x[2:]))
-        return _global_pool(site)
+            site.ledger.rely(space)
+        return _global_pool(site) if channels_first else _alike(site, site.after)
     # Growing by a whole scale is what was meant at any size, as in a decoder.
     grows = dims.lowest(dims.sub(dims.product(site.after), dims.product(site.before)))
     if asks_size and grows <= 0 and not site.reads_sizes:
-        site.ledger.rely(NOTHING.union(*site.x[2:]))
+        site.ledger.rely(space)
     return _scaled(site)
 
 

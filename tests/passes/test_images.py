@@ -1,6 +1,6 @@
 import pytest
 
-from tests.passes.support import build, calls, randn, x_of
+from tests.passes.support import build, calls, x_of
 
 
 @pytest.mark.parametrize(
@@ -23,22 +23,15 @@ def test_shuffles(blocks, order, after, name):
 
 
 @pytest.mark.parametrize(
-    ("pads", "mode", "value", "merges"),
+    ("body", "left"),
     [
-        ([0, 0, 1, 2, 0, 0, 1, 2], "constant", 0.0, True),
-        ([0, 0, 0, 1, 0, 0, 0, 1], "constant", 0.0, True),
-        ([0, 0, 0, 0, 0, 0, 1, 1], "constant", 0.0, False),
-        ([0, 0, -1, 0, 0, 0, -1, 0], "constant", 0.0, False),
-        ([1, 0, 1, 1, 1, 0, 1, 1], "constant", 0.0, False),
-        ([0, 0, 1, 1, 0, 0, 1, 1], "constant", 1.0, False),
-        ([0, 0, 1, 1, 0, 0, 1, 1], "reflect", 0.0, False),
+        ("p = GlobalAveragePool(x) y = Squeeze(p, axes)", ["mean"]),
+        ("p = GlobalMaxPool(x) y = Reshape(p, rows)", ["amax"]),
+        ("p = ReduceSum(x, axes) y = Squeeze(p, axes)", ["sum"]),
+        ("p = GlobalAveragePool(x) y = Flatten(p)", ["adaptive_avg_pool2d", "flatten"]),
+        ("p = GlobalMaxPool(x) y = Reshape(p, pairs)", ["amax", "reshape"]),
     ],
 )
-def test_padding_joins_a_convolution(pads, mode, value, merges):
-    body = f"""p = Pad<mode="{mode}">(x, pads, value)
-        y = Conv<pads=[1, 0, 1, 0], strides=[2, 1]>(p, conv_weight)"""
-    weight = randn(3, 2, 3, 3)
-    model = build(
-        "float[N, 2, H, W] x", body, pads=pads, value=value, conv_weight=weight
-    )
-    assert (calls(model, x_of(1, 2, 6, 5)) == {"conv2d": 1}) == merges
+def test_pooled_axes_go_at_once(body, left):
+    model = build("float[N, 8, H, W] x", body, axes=[2, 3], rows=[-1, 8], pairs=[-1, 2])
+    assert list(calls(model, x_of(2, 8, 4, 6))) == left

@@ -37,7 +37,7 @@ class Arguments:
             self.kwargs[name] = value
 
 
-# It edits the arguments, or raises `Undecided` if it can't for some order.
+# It edits the arguments, or raises `Undecided` if it can't for this order.
 Turn = Callable[[Arguments, Order], None]
 
 
@@ -129,15 +129,17 @@ def _per_axis(call: Arguments, order: Order) -> None:
 
 
 def _pad(call: Arguments, order: Order) -> None:
-    """Only in its constant mode can `F.pad` pad any axis."""
-    flat = call.get(1, "pad")
-    mode = call.get(2, "mode", "constant")
-    if not isinstance(flat, tuple | list) or (mode != "constant" and type(mode) is str):
+    flat, rank = call.get(1, "pad"), len(order)
+    if not isinstance(flat, tuple | list):
         raise Undecided
-    pairs = [tuple(flat[i : i + 2]) or (0, 0) for i in range(0, 2 * len(order), 2)]
+    pairs = [tuple(flat[i : i + 2]) or (0, 0) for i in range(0, 2 * rank, 2)]
     turned = [pairs[-1 - axis] for axis in reversed(order)]
-    while turned[1:] and turned[-1] == (0, 0):
+    # A mode that copies elements takes all the axes but one or two, and three at most.
+    copies = call.kwargs.get("mode", "constant") != "constant"
+    while len(turned) > max(1, (rank - 2) * copies) and turned[-1] == (0, 0):
         turned.pop()
+    if copies and len(turned) > min(3, rank - 1):
+        raise Undecided
     call.set(1, "pad", tuple(amount for pair in turned for amount in pair))
 
 

@@ -1,17 +1,21 @@
-"""Rearranging and padding images."""
-
-from typing import Any
+"""Rearranging and pooling images."""
 
 import torch.nn.functional as F
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import inputs_of, used_once, wrap
+from onnx2fx.ops.windows import compact
+from onnx2fx.passes.edit import before, inputs_of, module_of, used_once
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.pattern import AnyCall
+from onnx2fx.passes.fuse.statistics import mean_of
+from onnx2fx.passes.pattern import either
+from onnx2fx.passes.simplify.reductions import reduced_axes
+from onnx2fx.passes.simplify.views import is_reshape
 
 RULES = Rules()
+# For after the norms, which need the axes of their means kept.
+LATER = Rules()
 
 
 def _blocks(root: Tensor) -> dims.Shape | None:
@@ -46,33 +50,19 @@ def pixel_unshuffle(x: Tensor, root: Tensor) -> Tensor | None:
     return call(F.pixel_unshuffle, x, r) if root.shape == wanted else None
 
 
-@RULES.add(lambda: AnyCall(("conv1d", "conv2d", "conv3d")))
-def padded_convolution(root: Tensor) -> Tensor | None:
-    """A convolution can add zeros itself, if both sides of each axis get as many."""
-    padded, *weights = wrap(root.node.args)
-    args = inputs_of(padded, "pad")
-    if args is None or not used_once(padded) or len(weights) > 2:
+@LATER.add(lambda y, a: either(y.squeeze(a), y.reshape(a)))
+def drop_pooled_axes(y: Tensor, root: Tensor) -> Tensor | None:
+    """A global pool or a reduction need not keep the axes that go straight after."""
+    if not used_once(y) or module_of(y.node) or is_reshape(y.node) or not y.shape:
         return None
-    x, pads, mode, value = args
-    rank = int(op_name(root.node)[4])
-    settings: dict[str, Any] = dict(wrap(dict(root.node.kwargs)))
-    own = settings.get("padding", 0)
-    own = (own,) * rank if isinstance(own, int) else own
-    if mode != "constant" or value not in (None, 0) or not _are_counts(pads, own):
+    if mean := mean_of(y):
+        x, axes, method = mean.x, mean.axes, "mean"
+    elif args := inputs_of(y, "amax", "sum"):
+        x, axes, method = args[0], reduced_axes(*args[:2]) or (), op_name(y.node)
+    else:
         return None
-    if len(pads) > 2 * rank or pads[::2] != pads[1::2] or len(own) != rank:
+    left = tuple(size for axis, size in enumerate(y.shape) if axis not in axes)
+    if not axes or x.rank != y.rank or root.shape != left:
         return None
-    added = [*pads[::2], *[0] * (rank - len(pads) // 2)][::-1]
-    total = tuple(a + b for a, b in zip(own, added, strict=True))
-    settings["padding"] = total[0] if len(set(total)) == 1 else total
-    order = [key for key in ("stride", "padding") if key in settings]
-    settings = {key: settings[key] for key in [*order, *settings]}
-    return call(root.node.target, x, *weights, **settings)
-
-
-def _are_counts(*lists: Any) -> bool:
-    return all(
-        isinstance(items, tuple | list)
-        and all(isinstance(item, int) and item >= 0 for item in items)
-        for items in lists
-    )
+    with before(root.node, y.node):
+        return call(method, x, dim=compact(axes))

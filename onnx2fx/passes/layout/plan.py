@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from onnx2fx.ir.axes.routes import Undecided
 from onnx2fx.ir.axes.turning import Order, turnable
 from onnx2fx.ir.builder import active
 from onnx2fx.ir.info import Info
@@ -17,7 +18,13 @@ from onnx2fx.passes.edit import before, erase_unused, module_of
 from onnx2fx.passes.layout.regions import Region, items_of
 from onnx2fx.passes.relays import swap_operands
 from onnx2fx.passes.simplify.chains import absorbs, is_absorbed
-from onnx2fx.passes.simplify.views import Picks, all_axes, axis_order, viewed
+from onnx2fx.passes.simplify.views import (
+    Picks,
+    all_axes,
+    axis_order,
+    reads_size,
+    viewed,
+)
 from onnx2fx.reader.stored import Stored
 
 # A value that will exist, and the axes to take from it.
@@ -63,12 +70,16 @@ class Plan:
 
     def gain(self) -> tuple[int, int]:
         """How many views it saves, and how many zeros in the arguments of `F.pad`."""
+        try:
+            turned: dict[fx.Node, Any] = {
+                node: (node.args, call.arguments(self.order).args)
+                for node, call in self.calls.items()
+            }
+        except Undecided:
+            return 0, 0
+        pads = (turned[node] for node in turned if op_name(node) == "pad")
+        zeros = sum(len(old[1]) - len(new[1]) for old, new in pads)
         needed = {view for view in self._views() if not self._is_free(view)}
-        zeros = sum(
-            len(node.args[1]) - len(call.arguments(self.order).args[1])  # type: ignore[arg-type]
-            for node, call in self.calls.items()
-            if op_name(node) == "pad"
-        )
         return len(self.border.permutes) - len(needed), zeros
 
     def _views(self) -> Iterator[View]:
@@ -76,7 +87,7 @@ class Plan:
             for operand in filter(_is_tensor, node.all_input_nodes):
                 yield self._operand(node, operand)
         for value in (*self.border.makers, *self.border.permutes):
-            users = [u for u in self.border.outside(value) if not _reads_size(u)]
+            users = [u for u in self.border.outside(value) if not reads_size(u)]
             view = self._view(value, all_axes(value))
             shape = self._type(view[0]).shape
             if not all(absorbs(user, shape, view[1]) for user in users):
@@ -125,7 +136,7 @@ class Plan:
                     self._rebuild(node)
                 for user in self.border.outside(node):
                     source, picks = view = self._view(node, all_axes(node))
-                    if _reads_size(user):
+                    if reads_size(user):
                         axis: Any = user.args[1]
                         user.args = self.turned.get(source, source), picks[axis]
                     else:
@@ -180,10 +191,6 @@ def _through(order: Order, picks: Picks) -> Picks:
 
 def _is_tensor(value: fx.Node) -> bool:
     return info(value).is_tensor
-
-
-def _reads_size(node: fx.Node) -> bool:
-    return op_name(node) == "size" and [*map(type, node.args[1:])] == [int]
 
 
 def _turned(known: Info, order: Order) -> Info:

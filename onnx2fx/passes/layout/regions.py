@@ -23,7 +23,11 @@ def regions(graph: fx.Graph) -> list[Region]:
     """Those that touch a permute. None crosses the edge of a PyTorch module."""
     permutes = list(filter(axis_order, graph.nodes))
     varying = _varying(graph) if permutes else set()
-    describe = cache(lambda node: _describe(node) if node in varying else None)
+    described = cache(lambda node: _describe(node) if node in varying else None)
+
+    def describe(value: fx.Node) -> Turnable | None:
+        return described(value.all_input_nodes[0] if _is_item(value) else value)
+
     found: list[Region] = []
     taken: set[fx.Node] = set()
     for permute in permutes:
@@ -66,8 +70,6 @@ def _varying(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _describe(node: fx.Node) -> Turnable | None:
-    if _is_item(node):
-        node = node.all_input_nodes[0]
     call = turnable(node)
     unpacked = info(node).parts is None or all(map(_is_item, node.users))
     return call if unpacked else None

@@ -53,7 +53,7 @@ def absorbs(user: fx.Node, shape: Shape | None, picks: Picks) -> bool:
         return False
     own = picks_of(user)
     if own is None:
-        return _sizes(user) is not None
+        return sizes_of(user) is not None
     return _steps(len(shape), _composed(picks, own)) < 2
 
 
@@ -64,7 +64,7 @@ def is_absorbed(source: fx.Node, picks: Picks) -> bool:
     if (own := picks_of(source)) is not None:
         rank = info(source.all_input_nodes[0]).rank or 0
         return _steps(rank, _composed(own, picks)) < 2
-    sizes = _sizes(source)
+    sizes = sizes_of(source)
     return sizes is not None and _keeps_order(sizes, picks)
 
 
@@ -128,7 +128,8 @@ def _moves_chance_one(shape: Sequence[Any], picks: Picks) -> bool:
     )
 
 
-def _sizes(node: fx.Node) -> tuple[Any, ...] | None:
+def sizes_of(node: fx.Node) -> tuple[Any, ...] | None:
+    """The sizes that a `reshape` is given, if they are listed."""
     args = arguments(node) if op_name(node) == "reshape" else None
     return args[1] if args and isinstance(args[1], tuple) else None
 
@@ -218,7 +219,7 @@ def _regrouping(
     moved = _arrangement(before, _flat(after))
     if moved is not None and [before[a or 0] for a in moved] == after:
         yield _steps(len(before), moved), lambda: viewed(x, moved)
-    given = _sizes(last)
+    given = sizes_of(last)
     if given is None or any(s != 1 for a, s in enumerate(given) if a not in picks):
         return
     sizes = [1 if axis is None else wrap(given[axis]) for axis in picks]

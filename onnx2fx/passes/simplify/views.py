@@ -32,6 +32,10 @@ def is_reshape(node: fx.Node) -> bool:
     return has(node, Trait.RESHAPE)
 
 
+def reads_size(node: fx.Node) -> bool:
+    return op_name(node) == "size" and [*map(type, node.args[1:])] == [int]
+
+
 def axis_order(node: fx.Node) -> tuple[int, ...] | None:
     """The permutation that a `permute` or `transpose` applies."""
     name, rank = op_name(node), info(node).rank
