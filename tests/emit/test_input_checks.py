@@ -169,7 +169,7 @@ def test_an_image_without_a_batch_axis_passes():
 
 
 def test_what_torch_refuses_is_not_checked():
-    nodes = f"{CLASSIFIER}  f = Reshape(p, flat)  y = MatMul(f, fc)"
+    nodes = f"{CLASSIFIER}  t = Tanh(p)  f = Reshape(t, flat)  y = MatMul(f, fc)"
     model = build("float[1, 3, 8, 8] x", nodes)
     assert "raise" not in code_of(model)
     with pytest.raises(RuntimeError):

@@ -57,6 +57,27 @@ def test_permutes_are_left_only_at_the_ends(middle, constants, left):
     assert left_between(between_convolutions(middle, **constants)) == left
 
 
+@pytest.mark.parametrize(
+    ("order", "columns", "left"),
+    [
+        ([0, 2, 3, 4, 1], [0, 0, 15, 4], ["interpolate"]),
+        ([0, 2, 3, 4, 1], [0, 0, 5, -1], ["repeat_interleave"]),
+        ([0, 3, 2, 4, 1], [0, 0, 15, 4], ["repeat", "repeat_interleave"]),
+    ],
+)
+def test_keras_enlarges_by_repeating(order, columns, left):
+    body = f"""a = Unsqueeze(x, three) b = Tile(a, twice) c = Transpose<perm={order}>(b)
+        d = Reshape(c, rows) e = Unsqueeze(d, three) f = Tile(e, thrice)
+        g = Reshape(f, columns) y = {FIRST}(g)"""
+    counts = {"twice": [1, 1, 1, 2, 1], "thrice": [1, 1, 1, 3, 1], "three": [3]}
+    sizes = {"rows": [0, 6, 5, 4], "columns": columns}
+    found = calls(
+        build("float[N, 4, 3, 5] x", body, **counts, **sizes), x_of(2, 4, 3, 5)
+    )
+    assert found.keys() >= set(left)
+    assert (left == ["interpolate"]) == (found == {"interpolate": 1})
+
+
 @pytest.mark.parametrize(("name", "shape"), [("ls.gamma", (4,)), ("val_3", (4, 1, 1))])
 def test_a_named_weight_keeps_its_shape(name, shape):
     model = between_convolutions("b = Mul(a, w)", w=randn(4))

@@ -153,23 +153,40 @@ def reshape_and_squeeze(
     )
 
 
-@RULES.add(lambda x, wide, sizes: either(x.expand(wide), x.repeat(wide)).reshape(sizes))
+def _repeated(x: Pattern, wide: Pattern, order: Pattern, sizes: Pattern) -> Any:
+    spread = either(x.expand(wide), x.repeat(wide))
+    return either(spread, spread.permute(order)).reshape(sizes)
+
+
+@RULES.add(_repeated)
 def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
-    """Grouped-query attention repeats each head by a new axis, merged into the last."""
+    """Each head or pixel is repeated along a new axis, which is merged into the last.
+
+    tf2onnx may leave a permute between the two steps.
+    """
     if not is_reshape(x.node) or not same_module(x.node, root.node):
         return None
     source: Tensor = wrap(x.node.args[0])
-    shape, wide = source.shape, wrap(root.node.args[0]).shape
+    spread = root.node.all_input_nodes[0]
+    if order := axis_order(spread):
+        spread = spread.all_input_nodes[0]
+    shape, wide = source.shape, info(spread).shape
     if not shape or not wide or len(wide) != len(shape) + 1:
         return None
+    order = order or tuple(range(len(wide)))
     for axis, count in enumerate(wide[1:]):
         *head, size = shape[: axis + 1]
         tail = shape[axis + 1 :]
+        merged = *head, dims.mul(size, count), *tail
+        left = [a - (a > axis) for a in order if a != axis + 1]
         if (
             isinstance(count, int)
             and x.shape == (*head, size, 1, *tail)
             and wide == (*head, size, count, *tail)
-            and root.shape == (*head, dims.mul(size, count), *tail)
+            and order.index(axis + 1) == order.index(axis) + 1
+            and root.shape == tuple(merged[a] for a in left)
         ):
-            return call("repeat_interleave", source, count, dim=axis).like(root)
+            y = call("repeat_interleave", source, count, dim=axis)
+            y = y.typed(root.info.dtype, merged, narrow=root.info.narrow)
+            return permuted(y, left)
     return None
