@@ -85,6 +85,9 @@ class _Printer:
                 steps = ast.BinOp(self.value(step), ast.Mult(), ast.Name("i"))
                 return ast.BinOp(self.value(start), ast.Add(), steps)
             case Maybe(flag, item):
+                if item.target is nn.Buffer:
+                    nothing = ast.Constant(None)
+                    return ast.IfExp(self.value(flag), self.value(item), nothing)
                 absent = call(qualified(nn.Identity))
                 return ast.IfExp(self.value(flag), self.value(item), absent)
             case Condition(pairs, negated):

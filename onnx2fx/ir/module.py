@@ -147,7 +147,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Maybe:
-    """`item if flag else nn.Identity()`."""
+    """`item if flag else nn.Identity()`, or `else None` for a buffer."""
 
     flag: Any
     item: New

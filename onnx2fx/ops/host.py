@@ -7,6 +7,7 @@ and one division of them.
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,19 @@ def reduce_prod(x: Host, axes: Ints = (), *, keepdims: int = 1) -> Host | None:
         return None
     total = Host.of([math.prod(x.items)] if keepdims else math.prod(x.items), x.dtype)
     return _each(lambda item: item, total)
+
+
+@host_op("ReduceMin", "ReduceMax")
+def reduce_extreme(
+    x: Host, axes: Ints = (), *, keepdims: int = 1, node: Node
+) -> Host | None:
+    if x.items.ndim != 1 or not x.items.size or fixed(axes) not in ((), (0,), (-1,)):
+        return None
+    whole = [_whole(item, x.dtype) for item in x.items]
+    if x.dtype not in (*_INTEGERS, *_FLOATS) or any(item is None for item in whole):
+        return None
+    found = reduce(_WHOLE_OPS[node.op.removeprefix("Reduce")], whole)
+    return Host.of([found] if keepdims else found, x.dtype)
 
 
 def _whole(number: Any, dtype: torch.dtype) -> Any:

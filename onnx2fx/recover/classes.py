@@ -1,6 +1,7 @@
 """One class for each kind of module. Sizes that differ become its parameters."""
 
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -19,7 +20,7 @@ from onnx2fx.recover import constructors, signature
 from onnx2fx.recover.constructors import Fill, filled
 from onnx2fx.recover.optional_steps import add_optional_steps
 from onnx2fx.recover.outline import merge_values
-from onnx2fx.recover.parameters import Hole, choose_parameters
+from onnx2fx.recover.parameters import Hole, Read, choose_parameters
 
 _MIN_ITEMS = 12
 
@@ -56,7 +57,7 @@ class _Template:
         self.module, self.graph = module, module.forward
         self.items, self.members = constructors.contents(module)
         reads = self.graph.find_nodes(op="get_attr")
-        self.flags = [notes(node).path[0] for node in reads if info(node).host]
+        self.flags = [*dict.fromkeys(notes(n).path[0] for n in reads if info(n).host)]
         self.holes: list[Hole] = []
         constructor = self.filled(self._note)
         for node in self.nodes:
@@ -120,6 +121,7 @@ def _make_class(templates: list[_Template]) -> None:
     own_nodes = first.nodes
     sizes = _Sizes(first.graph, {*taken, *first.flags, *(p.name for p in parameters)})
     for node in own_nodes:
+        sizes.seen.clear()
         node.args, node.kwargs = signature.map_sizes(
             node, lambda *_: sizes.fill(next(remaining))
         )
@@ -137,18 +139,18 @@ def _make_class(templates: list[_Template]) -> None:
             module.forward = first.graph
 
 
-def _argument_sizes(
-    modules: list[Module], graph: fx.Graph
-) -> dict[Any, tuple[fx.Node, int]]:
+def _argument_sizes(modules: list[Module], graph: fx.Graph) -> dict[Any, Read]:
     """The sizes that `forward` could read from an argument, by their value in each."""
-    found: dict[Any, tuple[fx.Node, int]] = {}
+    found: dict[Any, Read] = {}
     for index, node in enumerate(placeholders(graph)):
         shapes = [{info(call.inputs[index]).shape for call in m.calls} for m in modules]
         single = [shape for each in shapes if len(each) == 1 and (shape := each.pop())]
         alike = len(single) == len(modules) and len(set(map(len, single))) == 1
         if alike and info(node).is_tensor:
-            for axis, column in enumerate(zip(*single, strict=True)):
-                found.setdefault(column, (node, axis))
+            columns = list(zip(*single, strict=True))
+            for column in columns:
+                axes = (axis for axis, each in enumerate(columns) if each == column)
+                found.setdefault(column, Read(node, tuple(axes)))
     return found
 
 
@@ -159,20 +161,31 @@ class _Sizes:
         self.graph, self.taken = graph, taken
         self.nodes: dict[object, fx.Node] = {}
         self.kept: list[tuple[Path, Size]] = []
+        self.seen = Counter[Read]()  # among the arguments of one call
 
-    def fill(self, filling: int | Size | tuple[fx.Node, int]) -> int | fx.Node:
+    def fill(self, filling: int | Size | Read) -> int | fx.Node:
         if isinstance(filling, int):
             return filling
-        if filling not in self.nodes:
-            noted = Notes(Info(torch.int64, (), host=True, value=dims.fresh()))
-            with self.graph.inserting_after(placeholders(self.graph)[-1]):
-                if isinstance(filling, Size):
-                    noted.path = (self._keep(filling),)
-                    node = create(self.graph, "get_attr", "size", noted=noted)
-                else:
-                    node = create(self.graph, "call_method", "size", filling, {}, noted)
-            self.nodes[filling] = node
-        return self.nodes[filling]
+        if isinstance(filling, Size):
+            if filling not in self.nodes:
+                self.nodes[filling] = self._add("get_attr", "size")
+                notes(self.nodes[filling]).path = (self._keep(filling),)
+            return self.nodes[filling]
+        # Of equal sizes, as in a square image, a call takes one after the other.
+        read = filling.tensor, filling.axes[self.seen[filling] % len(filling.axes)]
+        self.seen[filling] += 1
+        if read not in self.nodes:
+            self.nodes[read] = self._add("call_method", "size", *read)
+        part = self.nodes[read], filling.over
+        if filling.over > 1 and part not in self.nodes:
+            self.nodes[part] = self._add("call_function", operator.floordiv, *part)
+            part[0].append(self.nodes[part])
+        return self.nodes.get(part, part[0])
+
+    def _add(self, op: str, target: Any, *args: Any) -> fx.Node:
+        noted = Notes(Info(torch.int64, (), host=True, value=dims.fresh()))
+        with self.graph.inserting_after(placeholders(self.graph)[-1]):
+            return create(self.graph, op, target, args, noted=noted)
 
     def _keep(self, size: Size) -> str:
         name = size.parameter.name

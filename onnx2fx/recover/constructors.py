@@ -52,6 +52,9 @@ def filled(value: Any, fill: Fill, name: str = "size") -> Any:
             return Growing(fill(start, name), fill(step, "growth"))
         case Maybe((flag, is_set), item):
             inner = fill if is_set else lambda _, name: fill(None, name)
+            if flag == "shifted" and item.target is nn.Buffer:  # a mask for each window
+                made = filled(item, lambda size, _: inner(size, "num_windows"))
+                return Maybe(fill(is_set, flag), made)
             return Maybe(fill(is_set, flag), filled(item, inner))
         case New(_, args, kwargs):
             args = tuple(filled(arg, fill) for arg in args)

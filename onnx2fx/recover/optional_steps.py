@@ -19,7 +19,7 @@ from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Member, Module
-from onnx2fx.ir.nodes import bodies, info, layer, op_name, placeholders
+from onnx2fx.ir.nodes import bodies, info, layer, op_name, placeholders, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover import signature
@@ -48,7 +48,8 @@ class _Variant:
     def __post_init__(self) -> None:
         self.graph = _graph(self.modules[0])
         steps = (n for n in self.graph.nodes if n.op.startswith("call"))
-        self.kinds = {n: self._kind(n) for n in steps if not info(n).host}
+        steps = (n for n in steps if not info(n).host and not _table_steps(n))
+        self.kinds = {n: self._kind(n) for n in steps}
         self.counts = Counter(self.kinds.values())
 
     def _kind(self, node: fx.Node) -> Hashable:
@@ -74,11 +75,22 @@ class _Variant:
                 yield reduction
 
 
+def _table_steps(node: fx.Node) -> list[fx.Node]:
+    """The nodes that give `node` from a module's own fixed tensor, for it alone."""
+    source = node.all_input_nodes[0] if has(node, Trait.REPEAT) else node
+    steps, data = [*dict.fromkeys([source, node])], stored(source)
+    is_own = data and not data.learned and len(notes(source).path) == 1
+    return steps if is_own and all(len(n.users) == 1 for n in steps) else []
+
+
 def _bypasses(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
     known = info(node)
-    is_plain = has(node, Trait.ACTIVATION) or op_name(node) in ("add", "pad")
+    is_plain = has(node, Trait.ACTIVATION) or op_name(node) in ("add", "pad", "roll")
     if not (is_plain or len(notes(node).path) == 1) or not known.is_tensor:
         return []
+    rest = [n for n in node.all_input_nodes if not _table_steps(n)]
+    if op_name(node) == "add" and len(rest) == 1 < len(node.all_input_nodes):
+        return [(node, rest[0])] if info(rest[0]).rank == known.rank else []
     # A sum without its shortcut is the branch, which is the later operand.
     operands = sorted(node.all_input_nodes, reverse=True)[: 1 if is_plain else 2]
     fit = (
@@ -97,7 +109,8 @@ class _Reduction:
         roots = [*placeholders(graph), graph.output_node()]
         self.nodes = depth_first(roots, lambda n: map(self.behind, n.all_input_nodes))
         self.number = {node: number for number, node in enumerate(self.nodes)}
-        self.is_sound = len(self.nodes) + len(bypass) == len(graph.nodes)
+        extra = sum(map(len, map(self._with_table, bypass)))
+        self.is_sound = len(self.nodes) + extra == len(graph.nodes)
         edges: dict[fx.Node, set[tuple[int, int]]] = {}
         for number, node in enumerate(self.nodes):
             for slot, operand in enumerate(node.all_input_nodes):
@@ -109,7 +122,7 @@ class _Reduction:
             self.is_sound &= sides.issubset(self.number) and all(
                 len(step.users) == 1 for step in chain[:-1]
             )
-        self.is_sound &= sum(map(len, self.chains.values())) == len(bypass)
+        self.is_sound &= sum(map(len, self.chains.values())) == extra
         self.is_sound &= all(
             len({*map(self.behind, n.all_input_nodes)}) == len(n.all_input_nodes)
             for n in self.nodes
@@ -121,7 +134,13 @@ class _Reduction:
         return node
 
     def _chain(self, end: fx.Node) -> list[fx.Node]:
-        return [*self._chain(self.bypass[end]), end] if end in self.bypass else []
+        if end not in self.bypass:
+            return []
+        return [*self._chain(self.bypass[end]), *self._with_table(end)]
+
+    def _with_table(self, step: fx.Node) -> list[fx.Node]:
+        others = (n for n in step.all_input_nodes if n is not self.bypass[step])
+        return [*itertools.chain(*map(_table_steps, others)), step]
 
     def form(self, nodes: Sequence[fx.Node], is_chain: bool = False) -> Hashable:
         def operand(node: fx.Node) -> Hashable:
@@ -173,7 +192,7 @@ def _plan(variants: list[_Variant]) -> list[_Reduction] | None:
         plan = [each[skeleton] for each in options if skeleton in each]
         chains = {(e, r.form(c, True)) for r in plan for e, c in r.chains.items()}
         edges = [edge for each, _ in chains for edge in each]
-        layers = sum(bool(kind[1]) for _, form in chains for _, kind in form)  # type: ignore[attr-defined]
+        layers = sum(bool(kind and kind[1]) for _, form in chains for _, kind in form)  # type: ignore[attr-defined]
         # Steps that compete for one place, or many extra layers, mean another idea.
         distinct = len(set(edges)) == len(edges) and layers <= called
         if len(plan) == len(variants) and distinct and len(chains) <= _MAX_FLAGS:
@@ -188,9 +207,14 @@ def _apply(plan: list[_Reduction]) -> None:
         *(n for r in plan for n in r.variant.modules[0].members),
     }
     flags: dict[Edges, str] = {}
-    for edges, donor in donors.items():
-        flags[edges] = unique(_flag_name(donor.chains[edges]), taken)
+    owners = {e: tuple(e in reduction.chains for reduction in plan) for e in donors}
+    shifts: dict[tuple[bool, ...], str] = {}  # rolls and their mask share one flag
+    names = {edges: _flag_name(donor.chains[edges]) for edges, donor in donors.items()}
+    for edges in sorted(donors, key=lambda edges: names[edges] != "shifted"):
+        flags[edges] = shifts.get(owners[edges]) or unique(names[edges], taken)
         taken.add(flags[edges])
+        if names[edges] == "shifted":
+            shifts[owners[edges]] = flags[edges]
     # The variants may order their steps differently; the longest is the one to follow.
     model = max(plan, key=lambda reduction: len(reduction.bypass))
     order = [model.number[n] for n in model.variant.graph.nodes if n in model.number]
@@ -239,8 +263,10 @@ def _with_all_steps(
             return steps()  # an Identity stands in for the layer
         test = active().add("get_attr", "flag", known=_FLAG)
         notes(test).path = (flags[edges],)
-        skipped = partial(copies.__getitem__, source.number[source.behind(chain[0])])
-        return add_branch(test, steps, skipped)
+        skipped = partial(copies.__getitem__, source.number[source.behind(chain[-1])])
+        result = add_branch(test, steps, skipped)
+        notes(result).role = notes(chain[-1]).name
+        return result
 
     def operand(user: fx.Node, node: fx.Node) -> fx.Node:
         edges = on_edge.get((reduction.number[user], user.all_input_nodes.index(node)))
@@ -253,11 +279,10 @@ def _with_all_steps(
             yield reduction.behind(each)
             if edges := on_edge.get((reduction.number[node], slot)):
                 donor = donors[edges]
-                sides = (
-                    n for step in donor.chains[edges] for n in step.all_input_nodes
-                )
+                chain = donor.chains[edges]
+                sides = (n for step in chain for n in step.all_input_nodes)
                 yield from (
-                    reduction.nodes[donor.number[donor.behind(n)]] for n in sides
+                    reduction.nodes[donor.number[n]] for n in sides if n not in chain
                 )
 
     with Builder(fx.Graph()).activate() as builder:
@@ -287,6 +312,8 @@ def _flag_name(chain: list[fx.Node]) -> str:
             return f"has_{name}"
     if sums:
         return "residual"
+    if op_name(chain[0]) == "roll":
+        return "shifted"
     return "activation" if has(chain[0], Trait.ACTIVATION) else "padded"
 
 

@@ -3,10 +3,12 @@
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import repeat
 from typing import Any
+
+from torch import fx
 
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.module import Condition, Parameter, Size
@@ -24,6 +26,7 @@ _SETTINGS = {
     "depth": None,
     "growth": None,
     "num_groups": None,
+    "num_windows": 1,
     "spatial_dims": 2,
     "bits": 4,
     "block_size": 32,
@@ -50,15 +53,24 @@ class Hole:
         return [value for value in self.value if value is not None]
 
 
+@dataclass(frozen=True)
+class Read:
+    """A size of one of `forward`'s arguments, along any of `axes`, over a divisor."""
+
+    tensor: fx.Node
+    axes: tuple[int, ...]
+    over: int = 1
+
+
 def choose_parameters(
     holes: list[Hole],
-    readable: Mapping[Column, Any],
+    readable: Mapping[Column, Read],
     taken: Collection[str],
     own_flags: Collection[str],
 ) -> tuple[dict[Parameter, Column], list[Any]]:
     """The parameters with their values, and what to write in each hole.
 
-    That is its one value, a `Size`, or (in `forward`) an entry of `readable`.
+    That is its one value, a `Size`, or (in `forward`) a `Read`.
     """
     whole = [hole for hole in holes if None not in hole.value]
     varying = [hole for hole in whole if len(set(hole.value)) > 1]
@@ -77,6 +89,8 @@ def choose_parameters(
             found[hole] = readable[hole.value]
         elif derived := chooser.derive(hole):
             found[hole] = derived
+        elif not hole.name and (part := _part_of(hole, readable)):
+            found[hole] = part
         elif hole.name in own_flags and (condition := chooser.condition(hole)):
             found[hole] = condition
         else:
@@ -86,6 +100,16 @@ def choose_parameters(
     return {
         parameter: chooser.holes[parameter].value for parameter in ordered
     }, fillings
+
+
+def _part_of(hole: Hole, readable: Mapping[Column, Read]) -> Read | None:
+    """Such as the number of windows, which is `height // 7`."""
+    for column, read in readable.items():
+        if all(type(size) is int and size for size in (*column, *hole.value)):
+            [ratio, *others] = set(map(Fraction, column, hole.value))
+            if not others and ratio.denominator == 1:
+                return replace(read, over=ratio.numerator)
+    return None
 
 
 def _turn(hole: Hole) -> tuple[bool, bool, bool]:
@@ -119,6 +143,7 @@ class _Chooser:
         if type(usual) is bool:
             parameter.is_flag, parameter.default = True, usual
         elif None in hole.value:
+            usual = 1 if hole.role == "num_windows" else usual
             parameter.default = usual if isinstance(usual, int) else None
         hole = Hole(hole.name, tuple(usual if v is None else v for v in hole.value))
         parameter.per_axis = not all(isinstance(value, int) for value in hole.value)

@@ -55,3 +55,13 @@ def test_slices_with_a_new_axis_are_stacked(axis, name):
         y = Concat<axis={axis}>(a, b)"""
     model = build("float[2, 4] x, float[2, 3] z", body, **NUMBERS)
     assert name in calls(model, x_of(2, 4) | {"z": randn(2, 3)})
+
+
+@pytest.mark.parametrize(("step", "count"), [(2, 2), (1, 3)])
+def test_each_quarter_of_an_image_is_one_slice(step, count):
+    def quarters(x):
+        rows = x[:, 1::step]
+        return rows[:, :, ::2] + rows[:, :, 1::2]
+
+    model = exported(quarters, randn(1, 4, 4))
+    assert calls(model, x_of(1, 4, 4))["getitem"] == count

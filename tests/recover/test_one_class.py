@@ -286,3 +286,46 @@ def test_flags_loops_bodies_and_layouts_never_change_a_result(seed):
             expected,
             atol=1e-4,
         )
+
+
+class WindowAttention(nn.Module):
+    def __init__(self, size, features, shift):
+        super().__init__()
+        self.size, self.shift = size, shift
+        self.qkv = nn.Linear(features, 3 * features)
+        self.proj = nn.Linear(features, features)
+        self.offsets = nn.Parameter(torch.zeros(1, 2, 9, 9))
+
+    def forward(self, x):
+        batch, n, c = x.shape[0], self.size // 3, self.proj.in_features
+        x = x.roll((-1, -1), (1, 2)) if self.shift else x
+        x = x.reshape(batch, n, 3, n, 3, c).transpose(2, 3)
+        x = self.qkv(x.reshape(batch * (n * n), 9, c)).reshape(-1, 9, 3, 2, c // 2)
+        q, k, v = x.permute(2, 0, 3, 1, 4).unbind()
+        scores = q @ k.transpose(2, 3) / 2 + self.offsets
+        if self.shift:
+            regions = x.new_zeros(n * n, 9)
+            regions[n - 1 :: n, 2::3] = 1
+            mask = (regions[:, None] != regions[:, :, None]) * -100.0
+            scores = scores.reshape(batch, n * n, 2, 9, 9) + mask[None, :, None]
+            scores = scores.reshape(-1, 2, 9, 9)
+        x = self.proj((scores.softmax(-1) @ v).transpose(1, 2).reshape(-1, 9, c))
+        x = x.reshape(batch, n, n, 3, 3, c).transpose(2, 3)
+        x = x.reshape(batch, self.size, self.size, c)
+        return x.roll((1, 1), (1, 2)) if self.shift else x
+
+
+class Subsample(nn.Module):
+    def forward(self, x):
+        return x[:, ::2, ::2]
+
+
+def test_shifted_windows_are_a_flag_and_their_number_follows_from_the_input():
+    first = (WindowAttention(12, 8, shift) for shift in (0, 1, 0, 1))
+    second = (WindowAttention(6, 8, shift) for shift in (0, 1))
+    net, x = nn.Sequential(*first, Subsample(), *second), torch.randn(2, 12, 12, 8)
+    model = export(net, x, axes={0: "batch"})
+    module, code = convert(model, x), code_of(model)
+    assert code.count("scaled_dot_product_attention(") == 1
+    assert code.count("self.shifted = ") == 1 and code.count(" // 3\n") == 2
+    assert [len(mask) for mask in module.buffers()] == [16, 16, 4]

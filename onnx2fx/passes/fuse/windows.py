@@ -23,6 +23,7 @@ RULES = Rules()
 # For after `patches`, which begins with two such lookups, and after attention is fused.
 LATER = Rules()
 _MAX_STEPS = 8
+_KEEPS_ROWS = Trait.PERMUTE | Trait.LINEAR | Trait.ATTENTION | Trait.SPLIT | Trait.INDEX
 _ZERO_PADDING = (("constant", None), ("constant", 0))
 
 
@@ -220,18 +221,22 @@ def any_number_of_windows(x: Tensor, sizes: tuple[Any, ...]) -> Tensor | None:
     """`-1` for `batch * 64`, which would keep blocks of other sizes from one class."""
     if not sizes[1:] or not _are_fixed(sizes[1:]) or not isinstance(sizes[0], Scalar):
         return None
-    product = sizes[0].node
-    if op_name(product) != "mul" or len(product.all_input_nodes) != 1:
+    count = sizes[0].node
+    if op_name(count) != "mul" or len(count.all_input_nodes) != 1:
         return None
     # An earlier reshape must refuse the wrong sizes that this one would now accept.
-    source, keeps_rows = x, Trait.PERMUTE | Trait.LINEAR | Trait.ATTENTION | Trait.SPLIT
+    earlier = _last_reshape(x)
+    return x.reshape(-1, *sizes[1:]) if earlier and _are_fixed(earlier[1:]) else None
+
+
+def _last_reshape(x: Tensor) -> tuple[Any, ...] | None:
+    """The sizes of the reshape from which `x` has its rows."""
     for _ in range(_MAX_STEPS):
-        if args := inputs_of(source, "reshape"):
-            checked = isinstance(args[1], tuple) and _are_fixed(args[1][1:])
-            return x.reshape(-1, *sizes[1:]) if checked else None
-        if not has(source.node, keeps_rows | Trait.INDEX):
+        if args := inputs_of(x, "reshape"):
+            return args[1] if isinstance(args[1], tuple) else None
+        if not has(x.node, _KEEPS_ROWS):
             break
-        source = wrap(source.node.args[0])
+        x = wrap(x.node.args[0])
     return None
 
 

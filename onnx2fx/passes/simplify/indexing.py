@@ -59,11 +59,17 @@ def merge_indexing(x: Tensor, root: Tensor) -> Tensor | None:
     inner, outer = full_key(x.node), full_key(root.node)
     if inner is None or outer is None or not same_module(x.node, root.node):
         return None
-    if not used_once(x) and not all(item in (None, ALL) for item in inner + outer):
+    # Each quarter of an image is written whole: `x[:, ::2, 1::2]`.
+    strided = all(any(map(_has_step, key)) for key in (inner, outer))
+    if not (used_once(x) or strided or all(i in (None, ALL) for i in inner + outer)):
         return None
     source: Tensor = wrap(x.node.args[0])
     key = composed(inner, outer, list(source.shape or ()))
     return None if key is None else indexed(source, key)
+
+
+def _has_step(item: Any) -> bool:
+    return isinstance(item, slice) and item.step is not None
 
 
 def composed(inner: Key, outer: Key, sizes: list[Dim]) -> Key | None:
