@@ -208,6 +208,8 @@ def tensor_role(data: Stored, user: fx.Node) -> str:
         return "mask"
     if not data.dtype.is_floating_point:
         return "indices" if data.dtype in (torch.int64, torch.int32) else "weight"
+    if _goes_into_a_mask(data, user):
+        return "bias" if data.learned else "mask"
     role = _TENSORS.get(op_name(user))
     wide = [dim for dim in data.shape if dim > 1]
     if not data.learned and (name := _fixed_role(data, user, wide)):
@@ -228,6 +230,16 @@ def tensor_role(data: Stored, user: fx.Node) -> str:
             return f"{name.removesuffix('bias')}weight"
     is_bias = role == "offset" or (len(user.args) > 2 and _holds(user.args[-1], data))
     return "bias" if is_bias else role or "weight"
+
+
+def _goes_into_a_mask(data: Stored, user: fx.Node) -> bool:
+    """Whether it is an attention's mask, or a term of one."""
+    term = None
+    for step in ("repeat", "add"):
+        if op_name(user) == step and len(user.users) == 1:
+            term, user = user, next(iter(user.users))
+    mask = user.kwargs.get("attn_mask")
+    return mask is term if term else _holds(mask, data)
 
 
 def _fixed_role(data: Stored, user: fx.Node, wide: list[int]) -> str | None:

@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 from torch import fx
 
+from onnx2fx.ir.assignment import assigned
 from onnx2fx.ir.identifiers import identifier, singular, snake_case
 from onnx2fx.ir.nodes import info, layer, op_name, stored
 from onnx2fx.ir.notes import Path, notes
@@ -59,6 +60,8 @@ def noun(node: fx.Node) -> str | None:
     found = inherited or _NOUNS.get(op_name(origin))
     if found == "mean" and all(user.op == "call_module" for user in node.users):
         found = None  # pooling, after which it is still the stream
+    if found in ("zeros", "ones") and any(u.target is assigned for u in node.users):
+        found = None  # it is about to be filled
     if dtype == torch.bool:
         return "condition" if info(node).rank == 0 else "mask"
     if found or dtype not in (torch.int64, torch.int32):

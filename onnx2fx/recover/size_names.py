@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from torch import fx
 
@@ -15,6 +16,7 @@ from onnx2fx.recover import roles
 
 _MADE_UP = re.compile(r"None|.*unk__.*|.*_dim_\d.*|.*Dynamic(Dim|_ax).*|[su]\d+")
 _SPACE = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+_WINDOWS = {"height": "rows", "width": "columns"}
 _USUAL = {
     2: ("batch", "features"),
     3: ("batch", "length", "features"),
@@ -89,7 +91,7 @@ def _read(node: fx.Node, names: Mapping[Dim, str]) -> str | None:
     axis %= len(shape)
     if isinstance(shape[axis], int):
         uses = (use for each in (tensor, *tensor.users) for use in _uses(each))
-        axes = next((a for s, a in uses if s == shape), _USUAL.get(len(shape)))
+        axes = next((a for s, a in uses if s == shape), _usual(shape, node.graph))
         return axes[axis] if axes else None
     if axis == 0:
         return "count"
@@ -103,6 +105,14 @@ def _read(node: fx.Node, names: Mapping[Dim, str]) -> str | None:
     return _SPACE[len(free)][free.index(axis)] if len(free) in _SPACE else None
 
 
+def _usual(shape: Shape, graph: fx.Graph) -> tuple[str, ...] | None:
+    dense = (n for n in graph.nodes if roles.kind(n) == "linear")
+    widths = ((info(n.all_input_nodes[0]).shape or ())[-1:] for n in dense)
+    if len(shape) == 4 and shape[-1:] in widths:
+        return "batch", "height", "width", "channels"
+    return _USUAL.get(len(shape))
+
+
 def _computed(node: fx.Node) -> str | None:
     name = op_name(node)
     words = [notes(n).role for n in node.all_input_nodes if info(n).host]
@@ -111,6 +121,8 @@ def _computed(node: fx.Node) -> str | None:
     first, *others = map(str, words)
     if name in ("truediv", "floordiv") and others:
         return f"{first}_ratio" if others == [first] else "ratio"
+    if name == "floordiv" and first in _WINDOWS and _cuts_windows(node):
+        return _WINDOWS[first]
     if name == "mod":
         return "remainder"
     if name == "mul" and {first, *others} == {"height", "width"}:
@@ -120,6 +132,12 @@ def _computed(node: fx.Node) -> str | None:
     if name == "add" and others and all(str(w).endswith("length") for w in words):
         return "total_length"
     return first if set(others) <= {first} else None
+
+
+def _cuts_windows(quotient: fx.Node) -> bool:
+    """Whether it stands before its divisor, as in `reshape(batch, rows, 7, ...)`."""
+    pairs = (pair for user in quotient.users for pair in pairwise(user.args))
+    return (quotient, quotient.args[1]) in pairs
 
 
 def _declared_name(dim: Dim | None) -> str | None:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from onnx2fx.errors import InvalidModelError
 from tests.ops.operands import arrays, axes_of, axis_of, check_anyhow, ints, shapes
-from tests.support import check, code_of, randn, single
+from tests.support import check, code_of, parse, randn, single
 
 NUMPY = {
     "ReduceSum": np.sum,
@@ -97,3 +97,15 @@ def test_running_totals(op, shape, exclusive, reverse, data):
     x = data.draw(arrays(shape, data.draw(st.sampled_from([np.float32, np.int32]))))
     axis = np.array(data.draw(axis_of(len(shape))))
     check_anyhow(data.draw, op, x, axis, opset=26, exclusive=exclusive, reverse=reverse)
+
+
+@pytest.mark.parametrize("name", ["min", "max"])
+@pytest.mark.parametrize("keep", [0, 1])
+def test_the_extreme_of_some_sizes_is_a_python_number(name, keep):
+    model = parse(
+        f"""g (float[A, B] x) => (y) {{ s = Shape(x) c = Concat<axis=0>(s, three)
+        y = Reduce{name.title()}<keepdims={keep}>(c) }}""",
+        three=np.array([3]),
+    )
+    check(model, *({"x": randn(*shape)} for shape in [(2, 5), (4, 4), (1, 0)]))
+    assert f".a{name}(" not in code_of(model)

@@ -65,3 +65,12 @@ def test_each_quarter_of_an_image_is_one_slice(step, count):
 
     model = exported(quarters, randn(1, 4, 4))
     assert calls(model, x_of(1, 4, 4))["getitem"] == count
+
+
+@pytest.mark.parametrize("sign", ["Identity", "Neg"])
+@pytest.mark.parametrize(("axis", "name"), [(1, "roll"), (0, "cat")])
+def test_a_cut_at_a_part_of_the_length(axis, name, sign):
+    body = f"""n = Shape<start={axis}, end={axis + 1}>(x) part = Div(n, three)
+        start = {sign}(part) {CUT.replace("stop", "start")}"""
+    model = build("float[B, N] x", body, three=[3], **NUMBERS)
+    assert name in calls(model, x_of(3, 7), x_of(9, 2))

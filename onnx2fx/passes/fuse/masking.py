@@ -69,7 +69,7 @@ def _range_of_tensor(x: Tensor, known: dict[fx.Node, Range], depth: int) -> Rang
             return hull(source)
         case "triu" | "tril", [source, *_]:
             return hull(source, 0)
-        case ("where", [_, a, b]) | ("masked_fill", [a, _, b]):
+        case ("where", [_, a, b]) | ("masked_fill" | "assignment.assigned", [a, _, b]):
             return hull(a, b)
         case "cat" | "stack", [list(parts) | tuple(parts), *_]:
             return hull(*parts)

@@ -7,7 +7,7 @@ import torch
 from onnx2fx.ir import dims
 from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import op_name
-from onnx2fx.ir.scalars import Scalar, value_of
+from onnx2fx.ir.scalars import Scalar, lowest, value_of
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import same_module, used_once, wrap
 from onnx2fx.passes.engine import Rules
@@ -66,16 +66,38 @@ def roll(x: Tensor, dim: int, root: Tensor) -> Tensor | None:
     if not isinstance(first, slice) or first != slice(first.stop):
         return None
     cut = _cut(last.start, first.stop, x.shape[axis])
-    return x.roll(-cut, dims=-1 if axis + 1 == x.rank else axis) if cut else None
+    if cut is None or cut == 0:
+        return None
+    return x.roll(_negated(cut), dims=-1 if axis + 1 == x.rank else axis)
 
 
-def _cut(start: Any, stop: Any, size: dims.Dim) -> int | None:
+def _negated(cut: Any) -> Any:
+    is_negated = isinstance(cut, Scalar) and op_name(cut.node) == "neg"
+    return wrap(cut.node.args[0]) if is_negated else -cut
+
+
+def _is_part_of(count: Any, size: dims.Dim) -> bool:
+    """Whether `count` lies between 0 and `size`, as `size // 2` does."""
+    while (value := value_of(count)) is not None and dims.lowest(value) >= 0:
+        if dims.lowest(dims.sub(size, value)) >= 0:
+            return True
+        if not isinstance(count, Scalar) or op_name(count.node) != "floordiv":
+            break
+        count, divisor = wrap(count.node.args)
+        if lowest(divisor) < 1:
+            break
+    return False
+
+
+def _cut(start: Any, stop: Any, size: dims.Dim) -> Any:
     """Where `start:` and `:stop` meet, if that is the same for any length."""
     if isinstance(start, Scalar) and isinstance(stop, Scalar):
-        if start.node is not stop.node or op_name(start.node) != "mod":
+        if start.node is not stop.node:
             return None
-        cut, length = wrap(start.node.args)
-        return cut if type(cut) is int and value_of(length) == size else None
+        name, args = op_name(start.node), wrap(start.node.args)
+        if name == "mod" and value_of(args[1]) == size:
+            return args[0]
+        return start if _is_part_of(args[0] if name == "neg" else start, size) else None
     if type(start) is not int or type(stop) is not int:
         return None
     # On an axis that is shorter than the cut, slices stop at the end and don't wrap.
