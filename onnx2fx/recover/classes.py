@@ -23,12 +23,15 @@ from onnx2fx.recover.outline import merge_values
 from onnx2fx.recover.parameters import Hole, Read, choose_parameters
 
 _MIN_ITEMS = 12
+_MAX_MEMBERS = 32
 
 
 def make_classes(program: Program) -> None:
     """From the leaves up, since modules are alike only if their members are."""
     levels: defaultdict[int, list[Module]] = defaultdict(list)
-    _height(program.root, levels)
+    _height(program.root, levels, {})
+    floors, levels = _floors(levels), defaultdict(list)
+    _height(program.root, levels, floors)
     for height in sorted(levels):
         alike = _alike(levels[height])
         variants = [[template.module for template in each] for each in alike]
@@ -41,12 +44,25 @@ def make_classes(program: Program) -> None:
     program.classes = list(order)
 
 
-def _height(module: Module, levels: dict[int, list[Module]]) -> int:
+def _height(
+    module: Module, levels: dict[int, list[Module]], floors: dict[frozenset[str], int]
+) -> int:
     inner = (m for m in module.members.values() if isinstance(m, Module))
-    height = max((_height(each, levels) for each in inner), default=0)
+    height = max((_height(each, levels, floors) for each in inner), default=0)
     if module.forward:
+        height = max(height, floors.get(frozenset(module.members), 0))
         levels[height].append(module)
     return height + bool(module.forward)
+
+
+def _floors(levels: dict[int, list[Module]]) -> dict[frozenset[str], int]:
+    """A module waits for those that have one more member, which may be optional."""
+    floors: dict[frozenset[str], int] = {}
+    for height in sorted(levels):
+        for names in {frozenset(m.members) for m in levels[height] if not m.indices}:
+            if 2 < len(names) < _MAX_MEMBERS:
+                floors.update((names - {name}, height) for name in names)
+    return floors
 
 
 class _Template:

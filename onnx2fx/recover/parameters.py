@@ -148,7 +148,8 @@ class _Chooser:
         hole = Hole(hole.name, tuple(usual if v is None else v for v in hole.value))
         parameter.per_axis = not all(isinstance(value, int) for value in hole.value)
         if not parameter.is_flag and _DEFAULTS.get(hole.role) in hole.value:
-            parameter.default = _DEFAULTS[hole.role]
+            is_padding = hole.role == "padding" and isinstance(usual, int)
+            parameter.default = usual if is_padding else _DEFAULTS[hole.role]
         self.taken.add(parameter.name)
         self.holes[parameter] = hole
         return parameter

@@ -12,6 +12,7 @@ from onnx2fx.ir.nodes import all_graphs, all_nodes, bodies
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.program import Program
 from onnx2fx.recover.blocks import blocks
+from onnx2fx.recover.cells import unrolled_cells
 from onnx2fx.recover.dataflow import Dataflow
 from onnx2fx.recover.groups import Group
 from onnx2fx.recover.paths import innermost
@@ -19,7 +20,7 @@ from onnx2fx.recover.paths import innermost
 Proposer = Callable[[Program, Dataflow], Iterable[Group]]
 
 # A later one can propose groups only beside or inside those of an earlier one.
-PROPOSERS: list[Proposer] = [blocks]
+PROPOSERS: list[Proposer] = [blocks, unrolled_cells]
 
 
 def propose_groups(program: Program) -> None:

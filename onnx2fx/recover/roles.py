@@ -141,7 +141,8 @@ def is_shared(node: fx.Node) -> bool:
 
 def is_norm(node: fx.Node) -> bool:
     called = layer(node)
-    return "Norm" in called.cls.__name__ if called else op_name(node).endswith("_norm")
+    name = called.cls.__name__ if called else op_name(node)
+    return "Norm" in name or "Affine" in name or name.endswith("_norm")
 
 
 def ends_block(node: fx.Node) -> bool:

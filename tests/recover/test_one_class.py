@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper
 from torch import nn
 
+from benchmarks.synthetic import unrolled_rnn
 from onnx2fx import pipeline
 from onnx2fx.ir.run import runnable
 from onnx2fx.options import Options
@@ -18,7 +19,7 @@ from onnx2fx.output.importing import instantiate
 from onnx2fx.reader import read
 from tests.recover.exports import assert_same_parameters, convert, export
 from tests.recover.random_models import RandomModel
-from tests.support import arguments, assert_same, code_of, run_onnxruntime
+from tests.support import arguments, assert_same, check, code_of, randn, run_onnxruntime
 
 
 def converted(*blocks, channels=4):
@@ -153,6 +154,12 @@ def test_an_unrolled_recurrence_is_rolled_back(shared):
     code, _ = converted(Unrolled(shared))
     assert len(re.findall(r"(\.cell|layer)(\[\d\])?\(", code)) == 1
     assert ".append(" in code
+
+
+def test_a_cell_with_no_names_is_found_by_its_shared_weights():
+    model = unrolled_rnn(8)
+    check(model, {"x0": randn(2, 8, 8), "x1": randn(2, 8)}, atol=1e-4)
+    assert code_of(model).count("tanh") == 1
 
 
 def test_a_recurrence_over_a_part_of_a_tensor_is_still_right():
