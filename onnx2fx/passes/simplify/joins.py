@@ -115,12 +115,17 @@ def merge_rolls(root: Tensor) -> Tensor | None:
     rolls = [x.node, root.node]
     if not all(op_name(n) == "roll" and "dims" in n.kwargs for n in rolls):
         return None
-    if not used_once(x) or not same_module(*rolls):
+    measured = [user for user in x.node.users if op_name(user) == "size"]
+    if len(x.node.users) > len(measured) + 1 or not same_module(*rolls):
         return None
     shifts = tuple(shift for n in rolls for shift in _listed(n.args[1]))
     axes = tuple(axis for n in rolls for axis in _listed(n.kwargs["dims"]))
     source: Tensor = wrap(x.node.args[0])
-    return source.roll(shifts, dims=axes) if len(set(axes)) == len(axes) else None
+    if len(set(axes)) < len(axes):
+        return None
+    for size in measured:
+        size.replace_input_with(x.node, source.node)
+    return source.roll(shifts, dims=axes)
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
