@@ -81,6 +81,7 @@ module runs.
 | InstanceNormalization or SpaceToDepth of an empty batch. SpaceToDepth may instead return the empty input in its old shape, as `F.pixel_unshuffle` does | |
 | `nn.LSTM`, `nn.GRU` or `nn.RNN` on a sequence that turns out to be empty | The sequence is declared empty |
 | Gather with a negative index from a learned table whose name ends in `weight`, which becomes an embedding | |
+| Gather of all the windows of a dynamic axis, which becomes `unfold`, if the axis turns out shorter than one window | The axis has a fixed size |
 | Arithmetic on sizes that divides by 0 or overflows its dtype | |
 
 ## Where the standard and onnxruntime disagree

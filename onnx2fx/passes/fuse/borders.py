@@ -3,6 +3,7 @@
 from typing import Any
 
 from onnx2fx.ir import dims
+from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.scalars import Scalar, value_of
 from onnx2fx.ir.values import Tensor, call
@@ -10,7 +11,7 @@ from onnx2fx.ops.windows import compact, settings
 from onnx2fx.passes.edit import before, inputs_of, module_of, used_once, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import AnyCall
-from onnx2fx.passes.simplify.indexing import ALL, full_key, indexed
+from onnx2fx.passes.simplify.indexing import full_key, indexed
 
 RULES = Rules()
 

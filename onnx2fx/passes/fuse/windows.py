@@ -206,7 +206,7 @@ def mask_per_window(
         return None
     if mask.stored and mask.stored.foldable and not mask.stored.initializer:
         # Each block made this mask for itself, before equal computations were shared.
-        mask = constant(mask.stored.read().reshape(*shape[1:]))
+        mask = constant(mask.stored.read().reshape(dims.static(shape[1:]) or ()))
     elif mask.rank == len(apart):
         mask = mask[0]
     if wide[0] != 1:

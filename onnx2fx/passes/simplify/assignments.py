@@ -127,9 +127,9 @@ def _picks(item: Any, size: Dim) -> range | None:
     """The indices that an item takes, or more if the size is unknown."""
     if not is_fixed(item):
         return None
-    [part] = _keeping_axes([item])
+    part: slice = _keeping_axes([item])[0]
     if isinstance(size, int):
-        return range(size)[part]  # type: ignore[no-any-return]
+        return range(size)[part]
     from_start = (part.start or 0) >= 0 and (part.stop or 0) >= 0
     return range(_ENDLESS)[part] if from_start else None
 

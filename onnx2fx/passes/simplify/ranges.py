@@ -10,6 +10,7 @@ from torch import fx
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import DEVICE, info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, names_with
@@ -19,7 +20,7 @@ from onnx2fx.passes.edit import before, inputs_of, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import AnyCall, Call, either
 from onnx2fx.passes.predicates import counting_axis, fill_of, is_float, meet
-from onnx2fx.passes.simplify.indexing import ALL, full_key, indexed
+from onnx2fx.passes.simplify.indexing import full_key, indexed
 
 RULES = Rules()
 # For after the rules that recognise a range by all its axes.

@@ -11,10 +11,11 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.ir import dims
+from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.recipes import as_stored
 from onnx2fx.passes.pattern import arguments, is_number
-from onnx2fx.passes.simplify.indexing import ALL, full_key
+from onnx2fx.passes.simplify.indexing import full_key
 from onnx2fx.reader.stored import Stored, concatenated
 
 _MAX_TERMS = 24

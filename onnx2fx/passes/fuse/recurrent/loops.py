@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.ir import control
+from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import (
     all_nodes,
@@ -31,7 +32,7 @@ from onnx2fx.passes.fuse.recurrent.runs import (
 )
 from onnx2fx.passes.fuse.selects import choices
 from onnx2fx.passes.predicates import meet
-from onnx2fx.passes.simplify.indexing import ALL, full_key, indexed
+from onnx2fx.passes.simplify.indexing import full_key, indexed
 from onnx2fx.passes.simplify.views import is_reshape, permuted
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.ir.dims import Dim, Shape
+from onnx2fx.ir.keys import ALL, Key
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor
 from onnx2fx.passes.edit import same_module
 from onnx2fx.passes.pattern import arguments
-from onnx2fx.passes.simplify.indexing import ALL, Key, full_key, indexed
+from onnx2fx.passes.simplify.indexing import full_key, indexed
 from onnx2fx.passes.simplify.views import axis_order, permuted
 
 _MAX_STEPS = 16
