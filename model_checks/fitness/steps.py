@@ -86,11 +86,17 @@ class Subject:
 
     def _rebatched(self, inputs: list[torch.Tensor], size: int) -> list[torch.Tensor]:
         shapes = [port.type.tensor_type.shape.dim for port in self.ports]
-        names = [dims[0].dim_param if dims else "" for dims in shapes]
-        return [
-            x[torch.arange(size) % len(x)] if name and name == names[0] else x
-            for x, name in zip(inputs, names, strict=True)
-        ]
+        batch = shapes[0][0].dim_param if shapes[0] else ""
+        rebatched = []
+        for x, dims in zip(inputs, shapes, strict=True):
+            names = [dim.dim_param for dim in dims]
+            if batch and batch in names:
+                axis = names.index(batch)
+                x = x.index_select(
+                    axis, torch.arange(size).to(x.device) % x.shape[axis]
+                )
+            rebatched.append(x)
+        return rebatched
 
 
 def _train(subject: Subject) -> None:

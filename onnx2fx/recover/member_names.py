@@ -199,9 +199,10 @@ def _outer_roles(
 
 
 def tensor_role(data: Stored, user: fx.Node) -> str:
-    if op_name(user).startswith(("quantization.", "packing.")):
+    if op_name(user).startswith(("quantization.", "packing.", "recurrent.")):
         names = inspect.signature(user.target).parameters  # type: ignore[arg-type]
-        for name, operand in zip(names, user.args, strict=False):
+        given = zip(names, user.args, strict=False)
+        for name, operand in (*given, *user.kwargs.items()):
             if name != "x" and _holds(operand, data):
                 return name
     if data.dtype == torch.bool:

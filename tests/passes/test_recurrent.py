@@ -285,6 +285,16 @@ def test_a_loop_over_part_of_a_sequence_stays():
     assert isinstance(cell, nn.GRUCell)
 
 
+def test_a_loop_over_one_sequence_without_a_batch_stays():
+    cell = CELLS["gru"].replace("@", "_a")
+    body = f"""y = Scan <num_scan_inputs=1,
+        body = step (float[1, {SIZE}] h_a, float[{SIZE}] row) => (float[1, {SIZE}] h1_a)
+        {{ xt_a = Unsqueeze(row, first)  {cell} }}> (h0, x)"""
+    model = model_of("gru", f"float[T, {SIZE}] x, float[1, {SIZE}] h0", body)
+    [found] = layers_of(check(model, {"x": randn(3, SIZE), "h0": randn(1, SIZE)}))
+    assert isinstance(found, nn.GRUCell)
+
+
 def test_a_scan_becomes_a_layer():
     cell, row = CELLS["gru"].replace("@", "_a"), f"float[N, {SIZE}]"
     body = f"""last_h, y = Scan <num_scan_inputs=1, scan_input_axes=[1],
@@ -378,6 +388,12 @@ def test_one_of_two_directions_starts_from_a_given_state():
     assert the_layer(model, FEEDS[0] | {"h0": randn(2, SIZE)}).bidirectional
 
 
+def test_two_directions_with_the_same_weights_call_one_layer():
+    back = re.sub(r"\b(w|u|bias|bias2)_b", r"\1_a", keras_loop("gru", "_b", True))
+    model = model_of("gru", X, START + keras_loop("gru") + back + JOINS["last"])
+    assert not the_layer(model, *FEEDS).bidirectional
+
+
 def test_a_direction_that_starts_from_the_other_stays_apart():
     loops = keras_loop("gru") + keras_loop("gru", "_b", True, start="hn_A")
     module = check(model_of("gru", X, START + loops + JOINS["last"]), *FEEDS)
@@ -437,6 +453,13 @@ def test_trained_weights_go_back_into_the_file(name):
         by_name[source.name].raw_data = patch.over(source.read()).numpy().tobytes()
     got = module(*arguments(model, feeds)).detach()
     assert_same(got, run_onnxruntime(model, feeds))
+
+
+def test_an_expanded_zero_is_zeros_unless_it_has_a_sign():
+    for zero in (0.0, -0.0):
+        model = build("float[N] x", "n = Shape(x)  y = Expand(zero, n)", zero=zero)
+        check(model, {"x": randn(3)})
+        assert ("torch.zeros(" in code_of(model)) == (repr(zero) == "0.0")
 
 
 def guarded_embedding(offset):

@@ -57,7 +57,7 @@ class _Match:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """Equal for the calls of one cell."""
         recipes = (data.recipe for data in self.tensors.values())
         return self.cls, *self.settings.values(), *self.matrices, *recipes

@@ -111,7 +111,7 @@ def _operand(node: Any) -> fx.Node | None:
     return node.args[0] if is_product else None
 
 
-def _weight(node: fx.Node, found: Sum) -> Stored | None:
+def _weight(node: Any, found: Sum) -> Stored | None:
     if data := as_stored(node):
         pending = [node]
         while pending:

@@ -83,7 +83,9 @@ def _recurrence(node: fx.Node) -> _Recurrence | None:
     carried = placeholders(body)[1 : 1 + len(loop.initial)]
     states = states_given(step)
     x = _steps(step.all_input_nodes[0], node)
-    if x is None or len(set(states).intersection(carried)) < len(states):
+    if x is None or info(x.whole).rank != 3:
+        return None
+    if len(set(states).intersection(carried)) < len(states):
         return None
     slots = [carried.index(state) for state in states]
     updates = [_update(value, step) for value in results(body)]
@@ -116,7 +118,7 @@ def _recurrence(node: fx.Node) -> _Recurrence | None:
     if [updates[slot][2] for slot in slots] != states or not (held or zeroed):
         return None
     steps = _mask(flags, step.all_input_nodes[0], node)
-    return steps and _Recurrence(node, cell, x, steps, held, slots)
+    return _Recurrence(node, cell, x, steps, held, slots) if steps else None
 
 
 def _update(value: Any, step: fx.Node) -> tuple[int | None, Any, Any]:
@@ -155,7 +157,9 @@ def _mask(flags: fx.Node, x: fx.Node, loop: fx.Node) -> _Steps | None:
     """If there is one flag for each sequence at each step."""
     batch = Tensor(x).dim_at(0)
     if has(flags, Trait.EXPAND | Trait.REPEAT):
-        flags = flags.all_input_nodes[0]
+        wide, flags = flags, flags.all_input_nodes[0]
+        if (info(wide).shape or ())[:1] != (info(flags).shape or ())[:1]:
+            return None
     shape = info(flags).shape or ()
     if len(shape) != 2 or shape[1] != 1 or (shape[0] == 1) != (batch == 1):
         return None
@@ -186,7 +190,8 @@ def _replace(found: _Recurrence, called: Layer) -> None:
         y, finals = Run.add(called, found.x.time_first(), given, mask)
         values: dict[fx.Node, Tensor] = {}
         for user in users:
-            if (slot := user.args[1]) in found.slots:
+            slot: Any = user.args[1]
+            if slot in found.slots:
                 values[user] = finals[found.slots.index(slot)][0]
             elif not info(user).containers:
                 values[user] = y[-1]
