@@ -66,7 +66,8 @@ def _common_dtype(
     tensors = {d for i, d in dtypes.items() if not _is_number(inputs[i])}
     floats = {d for d in tensors if d.is_floating_point}
     mixes_kinds = floats and floats != tensors and node.op not in _PROMOTING
-    if len(floats) > 1 or mixes_kinds:
+    # A sequence keeps its items as they are, so no cast is evident.
+    if len(floats) > 1 or mixes_kinds or node.op == "SequenceConstruct":
         raise InvalidModelError(f"its inputs are {names}, but must have one dtype")
     common = floats.pop() if floats else reduce(torch.promote_types, dtypes.values())
     if tensors and node.op not in _PROMOTING and common.is_floating_point:

@@ -193,8 +193,14 @@ def softmax(x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
     if node.op == "Softmax":
         return x.softmax(dim=dim)
     if node.op == "LogSoftmax":
-        return x.log_softmax(dim=dim)
+        return log_probabilities(x, dim)
     return call(hardmax, x, dim=dim).like(x)
+
+
+def log_probabilities(x: Tensor, dim: int) -> Tensor:
+    """In half precision, torch's kernel rounds a result near 0 to exactly 0."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide.log_softmax(dim=dim).to(x.dtype)
 
 
 @op("Softmax", "LogSoftmax", "Hardmax")

@@ -24,7 +24,11 @@ _NAME = "features"
 def lift_growing_joins(program: Program) -> None:
     """Layers that each join one more tensor differ, until their caller joins them."""
     for graph in all_graphs(program.graph):
-        joins = {(*_items(n), _dim(n)): n for n in graph.nodes if op_name(n) == "cat"}
+        joins = {
+            (*_items(n), _dim(n)): n
+            for n in graph.nodes
+            if op_name(n) == "cat" and _items(n)
+        }
         for (*items, dim), node in joins.items():
             if shorter := joins.get((*items[:-1], dim)):
                 for each in (shorter, node):

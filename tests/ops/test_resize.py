@@ -210,7 +210,7 @@ def test_sizes_from_shapes_print_plainly():
     ("scales", "attrs", "message"),
     [
         (None, {}, "exactly one of scales and sizes"),
-        (floats(2), {}, "don't fit axes"),
+        (floats(2), {}, r"can't take inputs of \[2, 3\] and \[1\]"),
         (floats(1, 0), {}, "not a positive number"),
         (floats(1, 2), {"mode": "area"}, "'area' is none of nearest, linear, cubic"),
     ],

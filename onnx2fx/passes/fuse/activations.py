@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.ir.values import Tensor, call
+from onnx2fx.ops.activations import log_probabilities
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import Call, Pattern, either, over, product
 from onnx2fx.passes.predicates import broadcasts_into, is_float
@@ -129,7 +130,7 @@ def _log_softmax(x: Pattern, dim: Pattern, again: Pattern) -> Any:
 @RULES.add(_log_softmax, anchor="amax")
 def log_softmax(x: Tensor, dim: Any, again: Any) -> Tensor | None:
     axis = _one_axis(x, dim, again)
-    return None if axis is None else x.log_softmax(dim=axis)
+    return None if axis is None else log_probabilities(x, axis)
 
 
 def _one_axis(x: Tensor, a: Any, b: Any) -> int | None:
