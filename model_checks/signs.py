@@ -1,7 +1,7 @@
 """Counts what gives a machine away in a generated file.
 
-Each sign is one kind of fault, however often it occurs. The helpers that are copied
-from `onnx2fx.runtime` were written by hand, so only the model's classes are read.
+Each sign is one kind of fault, however often it occurs. Only classes are read: the
+functions beside them are copies of those in `onnx2fx.runtime`.
 """
 
 import argparse

@@ -38,6 +38,7 @@ def print_graph(suite: Suite, graph: fx.Graph, owned: list[fx.Node]) -> list[ast
     statements, nested = plan(
         graph, suite.indent, suite.overlong, suite.variables.suggest, suite.names
     )
+    suite.variables.inlined |= nested
     last = {n: i for i, each in enumerate(statements) for n in _reads(each, nested)}
     expiry = {_name(suite, node): last.get(node, 0) for node in owned}
     due: defaultdict[int, list[str]] = defaultdict(list)

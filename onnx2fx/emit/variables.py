@@ -13,7 +13,7 @@ from torch import fx
 
 from onnx2fx.ir.identifiers import identifier, in_series, numbered
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.nodes import all_graphs, info
+from onnx2fx.ir.nodes import all_graphs, bodies, info
 from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import has_default_dtype
 from onnx2fx.recover import roles
@@ -31,7 +31,8 @@ class Suggestions:
         for node in (node for g in all_graphs(root) for node in reversed(g.nodes)):
             operands = (n for n in node.all_input_nodes if info(n).is_tensor)
             steps = [n for n in operands if n.op.startswith("call")]
-            if len(steps) >= 3 and len({(n.op, n.target) for n in steps}) == 1:
+            alike = len({(n.op, n.target) for n in steps}) == 1
+            if len(steps) >= 3 and alike and not bodies(node):
                 self.peers.update(dict.fromkeys(steps, steps))
             ends = {
                 None if user.op == "call_module" else self._end(user)
@@ -67,6 +68,7 @@ class Variables:
     held: dict[str, Info] = field(default_factory=dict)
     wanted: dict[fx.Node, str] = field(default_factory=dict)  # taken if it is free
     stems: dict[fx.Node, str] = field(default_factory=dict)  # for what is no tensor
+    inlined: set[fx.Node] = field(default_factory=set)  # these need no variable
 
     def __post_init__(self) -> None:
         self._series: defaultdict[Hashable, _Series] = defaultdict(_Series)
@@ -112,7 +114,9 @@ class Variables:
 
     def want_series(self, nodes: list[fx.Node], stem: str | None) -> None:
         """Number these from one, after the first stem that has room for them all."""
-        for each in (stem,) if stem else (*_STREAMS, *_SPARE, "part"):
+        whole = roles.whole(nodes[0])
+        stems = (identifier(whole or "x"), *_STREAMS, *_SPARE, "part")
+        for each in (stem,) if stem else stems:
             names = {node: in_series(each, i) for i, node in enumerate(nodes, 1)}
             if all(self.is_free(name, info(n)) for n, name in names.items()):
                 self.wanted.update((n, names[n]) for n in nodes if n not in self.wanted)
@@ -121,8 +125,9 @@ class Variables:
     def choose(self, node: fx.Node, lasting: bool, source: str | None) -> str:
         """`source` is the variable that a size is read from."""
         known, role = info(node), self.suggest(node) if info(node).is_tensor else None
-        peers = self.suggest.peers.get(node)
-        if peers and not role and known.is_tensor and node not in self.wanted:
+        peers = [] if node in self.wanted else self.suggest.peers.get(node, [])
+        peers = [peer for peer in peers if peer not in self.inlined]
+        if peers[1:] and not role:
             self.want_series(peers, roles.shared_name(map(roles.provenance, peers)))
         if (name := self.wanted.get(node)) and name not in self.live:
             return name
@@ -131,20 +136,20 @@ class Variables:
             name = identifier(hint) if hint else roles.describe(node)
             owner = re.sub(r".*_(?=[A-Za-z])", "", source) if source else "new"
             is_size = known.value is not None and notes(node).role
-            return self._first_free(
-                [name, f"{owner}_{name}"][: 1 + bool(is_size)], known
-            )
+            names = [name, f"{owner}_{name}"] if is_size else [name]
+            return self._first_free(names, known)
         if role:
             was_tensor = role in self.held and self.held[role].is_tensor
             free = was_tensor and role not in self.live
             return role if free else self.fresh(role, known)
-        if not lasting and (name := self._first_free(_STREAMS, known)) in _STREAMS:
+        streams = (name for name in _STREAMS if self.is_free(name, known))
+        if not lasting and (name := next(streams, None)):
             return name
         kept = [roles.describe(node), roles.purpose(node)] if lasting else []
         # A third stream keeps one name down its chain.
         goes_on = [user.all_input_nodes for user in node.users] == [[node]]
-        names = [*kept, None if goes_on else roles.provenance(node), *_SPARE]
-        return self._first_free([*filter(None, names)], known)
+        words = [*kept, None if goes_on else roles.provenance(node), *_SPARE]
+        return self._first_free([*filter(None, words)], known)
 
     def _first_free(self, names: Sequence[str], known: Info) -> str:
         """Or else the first of them, with a number."""

@@ -4,13 +4,13 @@ from collections import Counter
 from functools import cached_property
 from itertools import takewhile
 
-from torch import fx
+from torch import fx, nn
 
 from onnx2fx.ir.module import Invocation
 from onnx2fx.ir.nodes import info, layer, op_name
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover import roles
-from onnx2fx.recover.anatomy import Anatomy, onward, streams, takers
+from onnx2fx.recover.anatomy import Anatomy, onward, streams
 from onnx2fx.recover.blocks import steps
 from onnx2fx.recover.blocks.steps import Kernel
 
@@ -27,8 +27,8 @@ _CONVOLUTIONS = {
     "SS": ("DoubleConv", "BasicBlock"),
     "PP": ("MLP", "FeedForward"),
 }
-_SPELLINGS = {"relu": "ReLU", "relu6": "ReLU6", "prelu": "PReLU", "silu": "SiLU"}
-_SPELLINGS |= {"gelu": "GELU", "elu": "ELU", "leaky_relu": "LeakyReLU"}
+_ACTIVATIONS = {name.lower(): name for name in nn.modules.activation.__all__}
+del _ACTIVATIONS["softmax"]
 
 
 class Contents(Anatomy):
@@ -99,6 +99,10 @@ class Contents(Anatomy):
         if self.shortcuts:
             return "FeedForward"
         gated = any(op_name(n) == "mul" and len(streams(n)) == 2 for n in self.steps)
+        if len(self.main) == 1 and self.joins and info(self.joins[0]).rank == 4:
+            shapes = (info(n).shape or () for n in (*self.inputs, self.joins[0]))
+            if len({shape[1:3] for shape in shapes}) > 1:
+                return "PatchMerging"
         if len(self.main) == 1:
             return "GatedLinear" if gated else "Projection"
         return "GatedMLP" if gated else "MLP"
@@ -116,7 +120,9 @@ class Contents(Anatomy):
             return "Backbone" if self.outputs[1:] else "UpBlock"
         if len(self.joins) > 2 and len(self.joins[-1].all_input_nodes) > 3:
             return "DenseBlock"
-        branches = max(len(takers(x)) for x in self.inputs) if self.inputs else 0
+        branches = max(
+            (len(self.depth.keys() & x.users) for x in self.inputs), default=0
+        )
         if branches > 2 or (
             branches == 2 and self.shortcuts.keys() - self._before_join
         ):
@@ -152,18 +158,23 @@ class Contents(Anatomy):
             return "UpBlock"
         if len(self.main) > 1:
             return "ConvStack"
-        flattens = info(self.outputs[0]).rank == 3 and info(self.main[0]).rank == 4
-        return "PatchEmbedding" if flattens and self.form == "S" else "ConvBlock"
+        called = layer(self.main[0])
+        settings = called.arguments if called and self.form == "S" else {}
+        tiles = settings.get("stride") == settings.get("kernel_size", 0)
+        is_first = any(node.op == "placeholder" for node in self.inputs)
+        return "PatchEmbedding" if tiles and is_first else "ConvBlock"
 
     @cached_property
     def qualities(self) -> list[str]:
         """What may set it apart from others of its kind, the most telling first."""
         projects = any(n in self.kernels for c in self.shortcuts.values() for n in c)
         masks = any(n.kwargs.get("attn_mask") is not None for n in self.attentions)
-        acts = [roles.kind(node) for node in self.steps if steps.activates(node)]
-        act = acts[0] if acts else ""
+        kinds = (roles.kind(node).replace("_", "") for node in self.steps)
+        act = next((kind for kind in kinds if kind in _ACTIVATIONS), "")
         found = {
             "Cross": self.attentions and self._is_cross,
+            "Window": self.attentions
+            and any((info(n).rank or 0) > 5 for n in self.steps),
             "Shifted": self.calls["roll"],
             "Causal": any(n.kwargs.get("is_causal") for n in self.attentions),
             "Masked": masks,
@@ -175,7 +186,7 @@ class Contents(Anatomy):
             "Pooled": self.pools,
             "Expanding": self.form == "PDP",
             "Normed": self.norms,
-            _SPELLINGS.get(act, act.capitalize()): acts,
+            _ACTIVATIONS.get(act, ""): act,
             "Strided": any(map(_is_strided, self.main)),
             "Padded": any(map(steps.pads, self.steps)),
             "Merging": self.inputs[1:],

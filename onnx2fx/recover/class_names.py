@@ -41,6 +41,7 @@ def name_classes(program: Program) -> None:
     for distinction in (
         _by_branch,
         *[_by_quality] * 2,
+        _by_nesting,
         _by_parent,
         _by_order,
         _by_size,
@@ -75,11 +76,8 @@ def _class_name(cls: ModuleClass, contents: Contents, program: Program) -> str:
     # Of `body[3]` or `features[3]`, the file says only that it is an item.
     is_item = name.endswith("Block") and "block" not in "".join(paths[0]).lower()
     is_known = (is_item or name == "Feature") and contents.kind not in PLAIN_KINDS
-    is_plain = (
-        (name in _GENERIC or is_known)
-        and contents.convolves
-        and not contents.attentions
-    )
+    is_cnn = contents.convolves and not contents.attentions
+    is_plain = (is_cnn and name in _GENERIC) or (is_known and (is_cnn or not is_item))
     if is_plain or _VAGUE.fullmatch(name.lower()):
         return contents.kind
     return identifier(name, "Block")
@@ -136,12 +134,20 @@ def _by_quality(rivals: Rivals) -> list[str]:
     """The most telling one that all instances of a class have, and some rival lacks."""
     own = [*map(_shared_qualities, rivals)]
     plainest = min(own, key=len)
-    return [next((word for word in each if word not in plainest), "") for each in own]
+    said = "".join(cls.name for cls in rivals)
+    new = ([w for w in each if w not in plainest and w not in said] for each in own)
+    return [words[0] if words else "" for words in new]
 
 
 def _shared_qualities(cls: ModuleClass) -> list[str]:
     first, *others = (Contents(m.calls[0]).qualities for m in cls.instances)
     return [word for word in first if all(word in each for each in others)]
+
+
+def _by_nesting(rivals: Rivals) -> list[str]:
+    paths = {module.path for cls in rivals for module in cls.instances}
+    inner = (all(m.path[:-1] in paths for m in cls.instances) for cls in rivals)
+    return ["Inner" * each for each in inner]
 
 
 def _by_parent(rivals: Rivals) -> list[str]:

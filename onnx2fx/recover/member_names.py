@@ -40,7 +40,7 @@ _LAYERS = {
     "grucell": "cell",
 }
 _TENSORS = {"add": "offset", "sub": "offset", "mul": "scale", "truediv": "scale"}
-_FIXED = {Trait.CONVOLUTION: "kernel", Trait.FOURIER: "window", Trait.ATTENTION: "mask"}
+_FIXED = {Trait.CONVOLUTION: "kernel", Trait.FOURIER: "window"}
 # Keras's `model/z_mean/MatMul`, and Paddle's `fc_mean_weights`.
 _LABEL = re.compile(r"[^/]+/([A-Za-z_]{3,30})(?:_1)?/[^;]*|([a-z_]{3,30})_weights")
 # What Keras calls a layer that was given no name.
@@ -210,7 +210,7 @@ def tensor_role(data: Stored, user: fx.Node) -> str:
     if not data.dtype.is_floating_point:
         return "indices" if data.dtype in (torch.int64, torch.int32) else "weight"
     if _goes_into_a_mask(data, user):
-        return "bias" if data.learned else "mask"
+        return "position_bias" if data.learned else "mask"
     role = _TENSORS.get(op_name(user))
     wide = [dim for dim in data.shape if dim > 1]
     if not data.learned and (name := _fixed_role(data, user, wide)):
@@ -255,7 +255,12 @@ def _fixed_role(data: Stored, user: fx.Node, wide: list[int]) -> str | None:
             return "inv_freq"
     if len(wide) == 1 and op_name(user) in ("sub", "truediv") and _is_near_input(user):
         return "mean" if role == "offset" else "std"
-    if role and len(wide) == 2 and min(wide) in (2, 4) and max(wide) >= 64:
+    if (
+        role
+        and len(wide) == 2
+        and min(wide) in (2, 4)
+        and (max(wide) >= 64 or wide[1] == 4)
+    ):
         return "anchors"  # points or boxes
     if op_name(user) == "mul" and len(wide) == 1 and data.numel <= _MAX_TABLE:
         values = data.read().float().unique()

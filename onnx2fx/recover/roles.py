@@ -96,9 +96,18 @@ def describe(node: fx.Node) -> str:
 def purpose(node: fx.Node) -> str | None:
     """What a tensor is kept for, if later steps only add it back or join it."""
     users = sorted(user for user in node.users if not info(user).host)
-    if len(users) > 1 and has(users[-1], Trait.JOIN):
+    if len(users) < 2 or has(users[0], Trait.ARITHMETIC):
+        return None
+    if has(users[-1], Trait.JOIN):
         return "skip"
-    return "residual" if len(users) > 1 and op_name(users[-1]) == "add" else None
+    return "residual" if op_name(users[-1]) == "add" else None
+
+
+def whole(node: fx.Node) -> str | None:
+    """The name of the input that this is a piece of."""
+    split = node.all_input_nodes[0] if op_name(node) == "getitem" else node
+    source = split.all_input_nodes[0] if has(split, Trait.SPLIT) else node
+    return notes(source).name if source.op == "placeholder" else None
 
 
 def provenance(node: fx.Node) -> str | None:

@@ -78,6 +78,8 @@ def _uses(node: fx.Node) -> Iterator[tuple[Shape, tuple[str, ...]]]:
     elif called and roles.is_recurrent(node) and len(first) == 3:
         axes = ("batch", "length")[:: 1 if called.arguments.get("batch_first") else -1]
         yield first, (*axes, "features")
+    elif op_name(node) == "nonzero" and len(shapes[-1] or ()) == 2:
+        yield shapes[-1] or (), ("count", "")
     elif roles.kind(node) == "embedding" and len(first) == 2:
         yield first, ("batch", "length")
 

@@ -8,7 +8,8 @@ import onnx
 from torch import fx
 
 from onnx2fx.ir import control
-from onnx2fx.ir.identifiers import identifier, snake_case
+from onnx2fx.ir.assignment import assigned
+from onnx2fx.ir.identifiers import identifier, singular, snake_case
 from onnx2fx.ir.module import Invocation, Module, ModuleClass
 from onnx2fx.ir.nodes import all_nodes, bodies, info, op_name, results
 from onnx2fx.ir.notes import notes
@@ -37,14 +38,16 @@ def name_values(program: Program) -> None:
         each: name
         for node, port in zip(whole.outputs, ports, strict=True)
         if (name := _output_name(port.name, alone=len(ports) == 1))
-        for each in _views_of(node)
+        for source in _sources(node)
+        for each in _views_of(source)
     }
     maps = FeatureMaps(program.root)
     for cls in program.classes:
         name_sizes_in(cls.forward, program.size_names)
         for node, values in _results(cls):
             if name := roles.shared_name(map(outputs.get, values)):
-                notes(node).role = name
+                for each in _versions(node):
+                    notes(each).role = name
         for node in all_nodes(cls.forward):
             if roles.is_recurrent(node):
                 _name_states(node)
@@ -57,10 +60,27 @@ def name_values(program: Program) -> None:
             maps.name(cls.instances[0], cls.forward)
 
 
+def _sources(node: fx.Node) -> Iterator[fx.Node]:
+    """`node`, and what each branch of an `if` gives for it."""
+    yield node
+    if op_name(node) == "getitem" and node.all_input_nodes[0].target is control.branch:
+        for body in bodies(node.all_input_nodes[0]):
+            for index, given in enumerate(results(body)):
+                if index == node.args[1] and isinstance(given, fx.Node):
+                    yield given
+
+
+def _versions(node: fx.Node) -> Iterator[fx.Node]:
+    """`node`, and the slice assignments before it, which fill the same variable."""
+    yield node
+    while node.target is assigned and node.all_input_nodes[0].target is assigned:
+        yield (node := node.all_input_nodes[0])
+
+
 def _views_of(node: fx.Node) -> Iterator[fx.Node]:
     """`node`, and what it is only a view or a copy of."""
     yield node
-    while has(node, Trait.RESHAPE | Trait.PERMUTE | Trait.COPY):
+    while has(node, Trait.RESHAPE | Trait.PERMUTE | Trait.COPY | Trait.CAST):
         node = node.all_input_nodes[0]
         if sum(not info(user).host for user in node.users) > 1:
             return
@@ -131,7 +151,8 @@ def _name_lists(node: fx.Node) -> None:
     carried = len(loop.initial)
     for index, item in enumerate(results(body)[carried:], carried):
         container = "".join(notes(loop.zipped[0]).path[-1:]) if loop.zipped else ""
-        name = snake_case(container) if re.fullmatch(r"\D{3,}", container) else None
+        word = singular(snake_case(container).partition("_")[0])
+        name = f"{word}_outputs" if re.fullmatch(r"[a-z]{4,}", word) else None
         if item in results(body)[:carried]:
             name = "states"
         for pick in _picks(node, index):
