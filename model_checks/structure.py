@@ -70,7 +70,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             continue
         scores.append(score.f1)
         shares = f"recall {score.recall:.2f}, precision {score.precision:.2f}"
-        print(f"{name:26}F1 {score.f1:.2f}, {shares}", flush=True)
+        print(f"{name:25} F1 {score.f1:.2f}, {shares}", flush=True)
         if arguments.details:
             print("    missed:", *score.missed, "\n    invented:", *score.invented)
     average = mean(scores or [0])

@@ -20,16 +20,20 @@ def number_values(graph, kept=()):
     def renamed(name):
         return names.setdefault(name, str(len(names)))
 
-    for node in graph.node:
-        for field in ("name", "doc_string", "metadata_props"):
-            node.ClearField(field)
-        node.input[:] = [renamed(name) for name in node.input]
-        node.output[:] = [renamed(name) for name in node.output]
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                attribute.t.ClearField("name")
-    for value in (*graph.initializer, *graph.value_info, *graph.input, *graph.output):
-        value.name = renamed(value.name)
+    pending = [graph]
+    for graph in pending:
+        for node in graph.node:
+            for field in ("name", "doc_string", "metadata_props"):
+                node.ClearField(field)
+            node.input[:] = [renamed(name) for name in node.input]
+            node.output[:] = [renamed(name) for name in node.output]
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    attribute.t.ClearField("name")
+                pending += [attribute.g] * attribute.HasField("g")
+        ports = (*graph.input, *graph.output)
+        for value in (*graph.initializer, *graph.value_info, *ports):
+            value.name = renamed(value.name)
     return names
 
 

@@ -37,6 +37,12 @@ def original_path(stored: Stored) -> Path | None:
     return parse(stored.name) if stored.is_named else None
 
 
+def attribute_path(stored: Stored) -> Path | None:
+    """The original path, if it is one through modules, unlike Paddle's `fc_0.w_0`."""
+    path = original_path(stored) or ()
+    return path if path[1:] and not re.fullmatch(r"[wb]_\d+", path[-1]) else None
+
+
 def is_below(path: Path, ancestor: Path) -> bool:
     return len(path) > len(ancestor) and path[: len(ancestor)] == ancestor
 

@@ -1,7 +1,7 @@
 """Gives each layer and each tensor its attribute path."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,13 @@ from onnx2fx.ir.notes import Path, Scope, notes
 from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.member_names import layer_roles, tensor_role
-from onnx2fx.recover.paths import atom, common_prefix, innermost, original_path
+from onnx2fx.recover.paths import (
+    atom,
+    attribute_path,
+    common_prefix,
+    innermost,
+    original_path,
+)
 
 Leaf = Layer | Stored
 
@@ -95,13 +101,9 @@ def place_layers(program: Program, flat: bool) -> PathTable:
             notes(node).scope = ()
         for member, path in known.items():
             known[member] = (atom("_".join(("item", *path)[not path[0].isdigit() :])),)
-    elif (
-        program.record is Record.NONE
-    ):  # then a proposed module outweighs a table's name
-        for node in (node for node in nodes if notes(node).scope):
-            for data in filter(None, map(stored, node.all_input_nodes)):
-                if not data.learned:
-                    known.pop(data, None)
+    elif program.record is Record.NONE:
+        for data in _strays(nodes):
+            known.pop(data, None)
     modules = {(), *(level for node in nodes for level in notes(node).scope)}
     for member, path in known.items():
         if isinstance(member, Stored):
@@ -118,6 +120,14 @@ def place_layers(program: Program, flat: bool) -> PathTable:
     uses = ((calls[node], node, notes(node).scope) for node in unnamed)
     table.name_by_use(uses, lambda _, node: names[node])
     return table
+
+
+def _strays(nodes: list[fx.Node]) -> Iterator[Stored]:
+    """Tensors of a list's items whose names, such as `const_a`, tell of no module."""
+    for node in nodes:
+        if any(name.isdigit() for name in innermost(notes(node).scope)):
+            tensors = filter(None, map(stored, node.all_input_nodes))
+            yield from (data for data in tensors if not attribute_path(data))
 
 
 def _original_paths(nodes: list[fx.Node]) -> dict[Leaf, Path]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import groupby
 
 from torch import fx
 
@@ -20,6 +21,7 @@ from onnx2fx.recover.dataflow import Dataflow, members
 from onnx2fx.recover.paths import common_prefix, innermost, is_below
 
 _REPEAT = re.compile(r"(?:item_)?(.+)_\d+")
+_MAX_GAP = 3
 _NESTED_SHARE = 0.75  # of the kernels, which must share a scope with another
 
 
@@ -55,6 +57,8 @@ def read_scopes(program: Program) -> None:
         class_names.clear()
         found = _from_weights(steps)
         record = Record.WEIGHTS if found else Record.NONE
+        if _longest_gap(steps, found) > _MAX_GAP:
+            found = {}  # the data flow finds the modules, and the names place them
     program.record = record
     _inherit(found, flow)
     for node, scope in found.items():
@@ -174,6 +178,12 @@ def _from_weights(steps: list[fx.Node]) -> dict[fx.Node, Scope]:
     return found if 2 * len(found) > weighted else {}
 
 
+def _longest_gap(steps: list[fx.Node], scopes: dict[fx.Node, Scope]) -> int:
+    """The most kernels in a row whose modules are unknown."""
+    runs = groupby(filter(kernel_of, steps), key=scopes.__contains__)
+    return max((len(list(run)) for is_known, run in runs if not is_known), default=0)
+
+
 def _correct_paths(scopes: dict[fx.Node, Scope], class_names: dict[Path, str]) -> None:
     """Scope names skip modules that were never called, and number repeated calls."""
     true: dict[Path, Path] = {}
@@ -261,7 +271,8 @@ def _between(
 ) -> Scope:
     producers = [n for n in flow.producers(node) if n in flow.learned]
     if not producers:
-        return following[:-1] if len(flow.users(node)) == 1 else ()
+        outside = 2 if kernel_of(node) else 1  # a layer, and the block that it opens
+        return following[:-outside] if len(flow.users(node)) == 1 else ()
     latest = max(producers, key=flow.position.__getitem__)
     scope = scopes[latest][:-1] if latest in recorded else scopes[latest]
     tensors = [

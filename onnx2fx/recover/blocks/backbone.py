@@ -1,176 +1,109 @@
-"""Arranges a graph's outermost blocks as a stem, stages, a decoder and a head."""
+"""Arranges a graph's outermost blocks as a stem, stages and what comes after them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from torch import fx
 
-from onnx2fx.ir.nodes import info, results
-from onnx2fx.recover.blocks import motifs, steps
-from onnx2fx.recover.blocks.arrange import arrange, list_block, sequence
-from onnx2fx.recover.blocks.chains import Chain, Chains, cut, flattened, merges
-from onnx2fx.recover.blocks.labels import Labels
-from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in
+from onnx2fx.ir.identifiers import singular, unique
+from onnx2fx.ir.nodes import info
+from onnx2fx.recover.blocks import steps
+from onnx2fx.recover.blocks.chains import Chain, cut, flattened, merges
+from onnx2fx.recover.blocks.inside import list_blocks
+from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in, sequence
 from onnx2fx.recover.blocks.steps import Kernel
-from onnx2fx.recover.dataflow import Dataflow
 
-_MIN_TOWERS = 3
-
-
-def arrange_model(parts: list[Part], flow: Dataflow) -> list[Part]:
-    """The same steps, under parts that have names."""
-    returned: list[fx.Node] = []
-    fx.map_arg(results(flow.graph), returned.append)
-    chains = Chains(parts, set(returned))
-    known = motifs.templates([each for part in parts for each in part.walk()])
-    motifs.find_blocks(chains.all)
-    labels = Labels(flow.steps)
-    for chain in chains.all:
-        own = motifs.templates(flattened(chain))
-        for segment in chain:
-            segment[:] = motifs.labelled_blocks(segment, labels)
-            segment[:] = motifs.separable_pairs(motifs.like_blocks(segment, own))
-    head = _take_head(chains, flow)
-    _plain_blocks(chains.all)
-    for part in [*flattened(map(flattened, chains.all)), *flattened(head)]:
-        arrange(part, known)
-    arranged = _Backbone(bool(head)).arrange([chain for chain in chains.all if chain])
-    return [*arranged, *_head(head, flow)]
+_MIN_MLP = 3  # layers; two read as well one by one
 
 
-def _take_head(chains: Chains, flow: Dataflow) -> list[list[Part]]:
-    """Removes the towers that make the predictions, and all that follows them."""
-    segments = [segment for chain in chains.all for segment in chain]
-    segments.sort(key=lambda segment: flow.position[segment[-1].last])
-    home = {node: s[-1].last for s in segments for part in s for node in part.steps}
-    later: dict[fx.Node, int] = {}  # the most kernels on any way on from a segment
-    for segment in reversed(segments):
-        own = later.get(segment[-1].last, 0) + len(kernels_in(segment))
-        for node in Part.of(Kind.RUN, segment).inputs:
-            if node in home:
-                later[home[node]] = max(later.get(home[node], 0), own)
-
-    def is_tower(segment: list[Part]) -> bool:
-        kernels = [part for part in segment if part.kernels]
-        plain = all(part.kind in (Kind.UNIT, Kind.PLAIN) for part in kernels)
-        last = segment[-1].last
-        follows = segment[0].inputs[:1] and segment[0].inputs[0] in home
-        # Boxes may be decoded with one more kernel, once the towers are joined.
-        joined = all(map(merges, chains.users[last]))
-        return bool(kernels and plain and follows) and later.get(last, 0) <= joined
-
-    taken: dict[fx.Node, list[Part]] = {}
-    towers = 0
-    for segment in segments:
-        inputs = Part.of(Kind.RUN, segment).inputs
-        if any(home.get(node) in taken for node in inputs):
-            taken[segment[-1].last] = segment
-        elif is_tower(segment) and not merges(segment[0]):
-            taken[segment[-1].last] = segment
-            towers += 1
-    if towers < _MIN_TOWERS:
-        return []
-    for chain in chains.all:
-        chain[:] = [segment for segment in chain if segment[-1].last not in taken]
-    return list(taken.values())
-
-
-def _head(segments: list[list[Part]], flow: Dataflow) -> list[Part]:
-    if not segments:
-        return []
-    made = {segment[-1].last for segment in segments}
-    towers, rest = [], []
-    for segment in segments:
-        count = max((i + 1 for i, p in enumerate(segment) if p.kernels), default=0)
-        if count and made.isdisjoint(segment[0].inputs):
-            for part in segment[:count]:
-                part.called("blocks" * part.is_block, listed=True)
-            towers.append(sequence(segment[:count], "towers", listed=True))
-            segment = segment[count:]
-        rest += segment
-    return [Part.of(Kind.RUN, [*towers, *rest]).called("head")]
-
-
-def _plain_blocks(chains: list[Chain]) -> None:
-    """With no blocks in a chain, the units at each resolution make one, as in VGG."""
-    for chain in chains:
-        if any(part.is_block for part in flattened(chain)):
-            continue
-        cuts = [cut(segment, _ends_plain_block) for segment in chain]
-        found = [run for runs in cuts for run in runs if _is_plain_block(run)]
-        for segment, runs in zip(chain, cuts, strict=True) if found[1:] else ():
-            segment.clear()
-            for run in runs:
-                plain = _is_plain_block(run)
-                segment += [Part.of(Kind.PLAIN, run)] if plain else run
-                segment[-1].sequential = plain
-
-
-def _is_plain_block(run: list[Part]) -> bool:
-    return (
-        len(run) > 1 and run[0].kind is Kind.UNIT and Kernel.SPATIAL in run[0].kernels
-    )
-
-
-def _ends_plain_block(before: Part, part: Part) -> bool:
-    if before.kind is not Kind.UNIT or part.kind is not Kind.UNIT:
-        return True
-    same = motifs.resolution(before.last) == motifs.resolution(part.last)
-    return not same or before.kernels != part.kernels
-
-
-class _Backbone:
-    def __init__(self, has_head: bool) -> None:
-        self.has_head = has_head
-        self.trunks = Counter[str]()
-
-    def arrange(self, chains: list[Chain]) -> list[Part]:
-        made = {n for c in chains for part in flattened(c) for n in part.steps}
-        main = max(chains, key=lambda c: len(kernels_in(flattened(c))), default=None)
-        arranged: list[Part] = []
-        for chain in chains:
-            parts = flattened(chain)
-            taps = {segment[-1] for segment in chain}
-            is_source = made.isdisjoint(parts[0].inputs[:1])
-            if not any(part.is_block for part in parts):
-                arranged += parts
-            elif is_source or chain is main:
-                arranged += self._trunk(parts, taps, chain is main)
-            else:
-                arranged += _later_blocks(parts, taps, "branches")
-        return arranged
-
-    def _trunk(self, parts: list[Part], taps: set[Part], is_main: bool) -> list[Part]:
-        first = next(i for i, part in enumerate(parts) if part.is_block)
-        joins = (i for i in range(first, len(parts)) if merges(parts[i]))
-        stop = next(joins, len(parts))
-        last = max(i for i in range(first, stop) if parts[i].is_block) + 1
-        first -= _first_transition(parts[:last], first)
-        stages = _stages(parts[first:last], taps)
-        if len(stages) == 1 or all(len(stage) == 1 for stage in stages):
-            items = flattened(stages)
-            name = "layers" if parts[last - 1].kind is Kind.LAYER else "blocks"
-        else:
-            items, name = [*map(_stage, stages)], "stages"
-        self.trunks[name] += 1
-        name += str(self.trunks[name]) * (self.trunks[name] > 1)
-        for item in items:
-            item.called(name * (item.is_block or item.sequential), listed=True)
-        rest = _later_blocks(parts[last:], taps, "neck" if self.has_head else "decoder")
-        if is_main and not self.has_head:
-            rest = _with_classifier(rest, taps)
-        return [*_with_stem(parts[:first], taps), *items, *rest]
-
-
-def _first_transition(parts: list[Part], first: int) -> bool:
-    """Whether the unit before the first block is like those before the others."""
-    others = [
-        before.form
-        for before, part in zip(parts[first:], parts[first + 1 :], strict=False)
-        if part.is_block and before.kind is Kind.UNIT
+def arrange_backbone(
+    chains: list[Chain], order: Mapping[fx.Node, int], has_head: bool
+) -> list[Part]:
+    """A chain from an input is a trunk. The others branch off one."""
+    lines = list(map(flattened, chains))
+    taps = {segment[-1] for chain in chains for segment in chain}
+    made = {node for line in lines for part in line for node in part.steps}
+    main = max(lines, key=lambda line: len(kernels_in(line)), default=None)
+    trunks = [
+        line
+        for line in lines
+        if any(part.is_block for part in line)
+        and (line is main or made.isdisjoint(line[0].inputs[:1]))
     ]
-    has_stem = first > 0 and bool(kernels_in(parts[: first - 1]))
-    return has_stem and parts[first - 1].form in others
+    names = iter(_trunk_names(trunks))
+    taken: set[str] = set()
+    before: list[Part] = []
+    after: list[list[Part]] = []
+    for line in lines:
+        rest = line
+        if any(line is trunk for trunk in trunks):
+            start, stop = _span_of_stages(line)
+            items, name = _stages_or_blocks(line[start:stop], taps)
+            taken.add(name := unique(next(names) or name, taken))
+            before += _with_stem(line[:start], taps)
+            before += [item.called(name * _is_item(item), True) for item in items]
+            rest = line[stop:]
+        if line is main and not has_head:
+            rest = _with_classifier(rest, taps, has_body=rest is not line)
+        after.append(rest)
+    later = "neck" if has_head else "decoder" if _goes_up(after) else "branches"
+    parts = [part for line in after for part in _with_runs(line, taps, later)]
+    parts = [*before, *sorted(parts, key=lambda part: order[part.last])]
+    counts = Counter(part.name for part in parts)
+    for part in parts:
+        if part.listed and counts[part.name] == 1:
+            part.called(singular(part.name))
+    return parts
+
+
+def _trunk_names(trunks: list[list[Part]]) -> list[str]:
+    """`encoder` and `decoder`, if the blocks of one of two attend to the other."""
+    made = [{node for part in trunk for node in part.steps} for trunk in trunks]
+    attend = [
+        any(part.attends and not other.isdisjoint(part.inputs) for part in trunk)
+        for trunk, other in zip(trunks, reversed(made), strict=True)
+    ]
+    if sorted(attend) != [False, True]:
+        return [""] * len(trunks)
+    return ["decoder" if each else "encoder" for each in attend]
+
+
+def _goes_up(lines: list[list[Part]]) -> bool:
+    return any(steps.upsamples(n) for part in flattened(lines) for n in part.steps)
+
+
+def _is_item(part: Part) -> bool:
+    return part.is_block or part.sequential
+
+
+def _span_of_stages(line: list[Part]) -> tuple[int, int]:
+    """From the first block to the last before a merge, or before a run of kernels."""
+    start = next(index for index, part in enumerate(line) if part.is_block)
+    stop, loose = start + 1, 0
+    for index, part in enumerate(line[stop:], stop):
+        loose = 0 if part.is_block else loose + len(part.kernels)
+        if merges(part) or loose > 2:
+            break
+        stop = index + 1 if part.is_block else stop
+    # The last unit of the stem may be like those that open the later stages.
+    openers = {a.form for a, b in pairwise(line[start:stop]) if _opens(a, b)}
+    if kernels_in(line[: max(start - 1, 0)]) and _opens(*line[start - 1 : start + 1]):
+        start -= line[start - 1].form in openers
+    return start, stop
+
+
+def _opens(unit: Part, block: Part) -> bool:
+    return unit.kind is Kind.UNIT and block.is_block and unit.changes_resolution
+
+
+def _stages_or_blocks(parts: list[Part], taps: set[Part]) -> tuple[list[Part], str]:
+    stages = _stages(parts, taps)
+    long = [stage for stage in stages if len(stage) > 1]
+    few = 4 * len(long) <= len(stages) and all(p.is_block for p in flattened(long))
+    if len(stages) == 1 or few:
+        return flattened(stages), "layers" if parts[-1].kind is Kind.LAYER else "blocks"
+    return [*map(_stage, stages)], "stages"
 
 
 def _stages(parts: list[Part], taps: set[Part]) -> list[list[Part]]:
@@ -179,78 +112,87 @@ def _stages(parts: list[Part], taps: set[Part]) -> list[list[Part]]:
     def between(before: Part, part: Part) -> bool:
         if not (before.is_block and part.is_block):
             return before.is_block or part.is_block or before in taps
-        if Kind.CONCAT in (before.kind, part.kind):  # each of those has its own width
-            same = motifs.resolution(before.last) == motifs.resolution(part.last)
-            return not same or (before.kind is not part.kind and not part.keeps_shape)
+        if before.kind is part.kind is Kind.CONCAT:  # each of those has its own width
+            return part.changes_resolution
         return not part.keeps_shape
 
-    stages: list[list[Part]] = []
     runs = cut(parts, between)
-    for before, run in zip([[], *runs], runs, strict=False):
-        joins = (
-            bool(before) and before[-1] not in taps and _belong_together(before, run)
-        )
-        if joins and before[0].is_block == stages[-1][0].is_block:
+    stages = [list(runs[0])]
+    for before, run in pairwise(runs):
+        is_closed = not before[0].is_block and stages[-1] != before
+        if before[-1] not in taps and not is_closed and _join(before, run):
             stages[-1] += run
         else:
             stages.append(list(run))
-    for stage in stages:
-        if not any(part.is_block for part in stage):
-            stage[:] = [sequence(list(stage), "") if kernels_in(stage) else _run(stage)]
-    return stages
-
-
-def _run(parts: list[Part]) -> Part:
-    return Part.of(Kind.RUN, list(parts))
-
-
-def _belong_together(before: list[Part], run: list[Part]) -> bool:
-    """Upsampling closes a stage. A pool opens one, and so may a lone unit."""
-    if not run[0].is_block:
-        upsamples = any(steps.upsamples(node) for part in run for node in part.steps)
-        return before[0].is_block and upsamples
-    if before[0].is_block:
-        return False
-    is_short = len(run) == 1 or run[0].kind is Kind.CONCAT
-    return not kernels_in(before) or (is_short and before[0].kind is Kind.UNIT)
-
-
-def _stage(parts: list[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    for part in parts:
-        if part.is_block:
-            list_block(part)
-    return sequence(parts, "")
-
-
-def _later_blocks(parts: list[Part], taps: set[Part], name: str) -> list[Part]:
-    """Each run of blocks between two merges is an item of one list."""
-    runs = cut(parts, lambda a, b: not (a.is_block and b.is_block) or a in taps)
     return [
-        _stage(run).called(name, listed=True) if run[0].is_block else run[0]
-        for run in runs
+        stage if any(p.is_block for p in stage) else [_between(stage)]
+        for stage in stages
     ]
 
 
-def _with_stem(parts: list[Part], taps: set[Part]) -> Iterator[Part]:
-    for run in cut(parts, lambda before, part: before in taps or merges(part)):
-        start = next((i for i, p in enumerate(run) if p.kind is Kind.UNIT), None)
-        if start is None or Kernel.LOOKUP in kernels_in(run):
-            yield from run
-            continue
-        rank = info(run[start].last).rank
-        ends = (i for i in range(start, len(run)) if info(run[i].last).rank != rank)
-        stop = next(ends, len(run))
-        yield from (*run[:start], sequence(run[start:stop], "stem"), *run[stop:])
+def _join(before: list[Part], run: list[Part]) -> bool:
+    """Upsampling closes a stage. A pool opens one, and so may a lone unit."""
+    if before[0].is_block:
+        return not run[0].is_block and _goes_up([run])
+    is_short = len(run) == 1 or run[0].kind is Kind.CONCAT
+    opens = not kernels_in(before) or (is_short and before[0].kind is Kind.UNIT)
+    return run[0].is_block and opens
 
 
-def _with_classifier(parts: list[Part], taps: set[Part]) -> list[Part]:
-    """The last kernel is the head."""
-    for index in reversed(range(len(parts))):
-        if parts[index].kernels:
-            if parts[index].kind is Kind.UNIT:
-                kernel = next(part for part in parts[index].parts if part.kernels)
-                kernel.called("head")
+def _between(parts: list[Part]) -> Part:
+    """What lies between two stages is an item too, if it has weights."""
+    return sequence(parts, "") if kernels_in(parts) else Part.of(Kind.RUN, parts)
+
+
+def _stage(parts: list[Part]) -> Part:
+    return sequence(list_blocks(parts), "") if parts[1:] else parts[0]
+
+
+def _with_runs(parts: list[Part], taps: set[Part], name: str) -> Iterator[Part]:
+    """Each run of blocks between two merges is an item of one list."""
+    for run in cut(parts, lambda a, b: not (a.is_block and b.is_block) or a in taps):
+        first = run[0]
+        if first.is_block:
+            yield _stage(run).called(name, listed=True)
+        elif first.kind is Kind.UNIT and first.is_strided and name != "branches":
+            yield sequence(run, "downsample")
+        else:
+            yield first
+
+
+def _with_stem(parts: list[Part], taps: set[Part]) -> list[Part]:
+    """The units before the first block, with the pools between and after them."""
+    kinds = [part.kind for part in parts]
+    if Kind.UNIT not in kinds or Kernel.LOOKUP in kernels_in(
+        parts[: kinds.index(Kind.UNIT) + 1]
+    ):
+        return parts
+    start = kinds.index(Kind.UNIT)
+    rank, stop = info(parts[start].last).rank, start + 1
+    for index, (before, part) in enumerate(pairwise(parts[start:]), start + 1):
+        if before in taps or merges(part) or info(part.last).rank != rank:
             break
-    return parts
+        stop = stop if steps.rearranges(part.last) else index + 1
+    return [*parts[:start], sequence(parts[start:stop], "stem"), *parts[stop:]]
+
+
+def _with_classifier(parts: list[Part], taps: set[Part], has_body: bool) -> list[Part]:
+    """Several matrices in a row at the end are one module."""
+    stop = max((i + 1 for i, part in enumerate(parts) if part.kernels), default=0)
+    if not stop or parts[stop - 1].kind is not Kind.UNIT:
+        return parts
+    start = stop - 1
+    while start and _is_matrix(parts[start]) and _is_matrix(parts[start - 1]):
+        if parts[start - 1] in taps:
+            break
+        start -= 1
+    has_body = has_body or bool(kernels_in(parts[:start]))
+    if stop - start < (2 if has_body else _MIN_MLP):
+        return parts
+    head = sequence(parts[start:stop], "head" if has_body else "mlp")
+    return [*parts[:start], head, *parts[stop:]]
+
+
+def _is_matrix(part: Part) -> bool:
+    is_unit = part.kind is Kind.UNIT and part.kernels == (Kernel.POINTWISE,)
+    return is_unit and not part.is_convolution

@@ -6,7 +6,8 @@ from torch import fx
 
 from onnx2fx.ir.nodes import all_nodes, info, op_name
 from onnx2fx.ir.ops import op_of
-from onnx2fx.ir.program import Program, Record
+from onnx2fx.ir.program import Program
+from onnx2fx.recover.blocks import has_no_tree
 
 
 def extend_concatenations(program: Program) -> None:
@@ -15,7 +16,7 @@ def extend_concatenations(program: Program) -> None:
     Each layer then takes one tensor and returns it with its own features added.
     """
     made: dict[Hashable, fx.Node] = {}
-    for node in all_nodes(program.graph) if program.record is Record.NONE else ():
+    for node in all_nodes(program.graph) if has_no_tree(program) else ():
         if op_name(node) == "cat" and isinstance(tensors := node.args[0], list | tuple):
             axis = node.kwargs.get("dim", op_of(node).parameters["dim"])
             rest = node.args[1:], axis, info(node).dtype

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import groupby
+from operator import itemgetter
 
 from torch import fx
 
@@ -9,13 +11,20 @@ from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes, info, layer, stored
 from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.blocks.parts import Kind, Part
 from onnx2fx.recover.dataflow import Dataflow, members, weights
 from onnx2fx.recover.groups import Group
 from onnx2fx.recover.layers import as_stateless_layer
-from onnx2fx.recover.paths import common_prefix, innermost, is_below, original_path
+from onnx2fx.recover.paths import (
+    attribute_path,
+    common_prefix,
+    innermost,
+    is_below,
+    original_path,
+)
 
 _MAX_ARGUMENTS = 8
 
@@ -25,19 +34,21 @@ class Members:
 
     def __init__(self, program: Program, parts: list[Part]) -> None:
         self.given: dict[Layer | Stored, Path] = {}
+        self.taken: defaultdict[Path, set[str]] = defaultdict(set)
         self.calls = Counter(map(layer, all_nodes(program.graph)))
         named = (each for part in parts for each in part.walk() if each.name)
         self.copies = Counter(map(_layers, named))
         for node in all_nodes(program.graph):
             if (called := layer(node)) and called.original_path:
                 self.given[called] = called.original_path
-            elif (data := stored(node)) and data.learned and original_path(data):
-                self.given[data] = original_path(data) or ()
+            elif (data := stored(node)) and (path := attribute_path(data)):
+                self.given[data] = path
+            elif data and (path := original_path(data)):
+                self.taken[()].add(path[0])
         # How many of the file's names lie at or below each path.
         self.counts = Counter(
             path[:end] for path in self.given.values() for end in range(len(path) + 1)
         )
-        self.taken: defaultdict[Path, set[str]] = defaultdict(set)
         for path in filter(None, self.counts):
             self.taken[path[:-1]].add(path[-1])
         self.known: dict[Hashable, Path] = {}  # a module is its weights, in its parent
@@ -51,6 +62,11 @@ class Members:
 
     def _inside(self, parent: Part, path: Path) -> Iterator[Group]:
         items = list(self._items(parent, path))
+        while (
+            parent.name and len(items) == 1 and items[0].parts
+        ):  # one module, named twice
+            parent = items[0]
+            items = list(self._items(parent, path))
         if path not in self.counts and self._is_sequence(parent, items):
             names = {item: (str(index),) for index, item in enumerate(items)}
         else:
@@ -64,7 +80,7 @@ class Members:
 
     def _items(self, parent: Part, path: Path) -> Iterator[Part]:
         """The modules and steps that lie directly in `parent`."""
-        for part in parent.parts:
+        for part in self._gathered(parent.parts, path):
             if part.name and self._is_module(part, path):
                 yield part
                 continue
@@ -73,6 +89,22 @@ class Members:
                 kernel.called(part.name, part.listed)
             part.name = ""
             yield from self._items(part, path) if part.parts else [part]
+
+    def _gathered(self, parts: list[Part], path: Path) -> Iterator[Part]:
+        """Neighbours whose names put them in one module, and nothing else in it."""
+        homes = (
+            [self._home(part) for part in parts] if self.given else [()] * len(parts)
+        )
+        for home, pairs in groupby(zip(homes, parts, strict=True), key=itemgetter(0)):
+            run = [part for _, part in pairs]
+            whole = Part.of(Kind.RUN, run).called("block") if home else None
+            is_new = len(run) > 1 or (not run[0].name and len(_layers(run[0])) > 1)
+            fits = whole and is_new and self._given_path(whole, path)
+            yield from [whole] if whole and fits and run != parts else run
+
+    def _home(self, part: Part) -> Path:
+        named = self._given(part)
+        return common_prefix(path[:-1] for path in named) if named else ()
 
     def _is_one_layer(self, part: Part) -> bool:
         return len(part.kernels) == 1 and part.kind in (Kind.RUN, Kind.UNIT)
@@ -92,9 +124,9 @@ class Members:
             return bool(part.kernels)
         # No class merely wraps a layer.
         chained = part.sequential and self._are_layers(part.steps) and not named
-        return (chained and (part.listed or len(layers) > 1)) or (
-            len(layers) > 1 and (part.listed or part.name != "stem")
-        )
+        if chained:
+            return part.listed or len(layers) > 1
+        return len(layers) > 1 and part.name != "stem"
 
     def _are_layers(self, steps: list[fx.Node]) -> bool:
         return all(layer(node) or as_stateless_layer(node) for node in steps)
@@ -103,10 +135,14 @@ class Members:
         before = parent.inputs[:1]
         for item in items if parent.sequential else ():
             fits = item.name or self._are_layers([item.last])
-            if not fits or self._arguments(item) != before:
+            is_tapped = item is not items[0] and not self._only_feeds(before[0], item)
+            if not fits or is_tapped or self._arguments(item) != before:
                 return False
             before = [item.last]
         return parent.sequential
+
+    def _only_feeds(self, node: fx.Node, part: Part) -> bool:
+        return set(part.steps).issuperset(self.flow.users(node))
 
     def _names(self, items: list[Part], path: Path) -> dict[Part, Path]:
         """Relative to `path`. Parts with the same weights are calls of one module."""
@@ -139,7 +175,7 @@ class Members:
     def _given_path(self, part: Part, parent: Path) -> Path | None:
         """The shortest path with the part's named members below it, and no others."""
         named = self._given(part) if self.given else []
-        shared = common_prefix(path[:-1] for path in named) if named else ()
+        shared = self._home(part) if named else ()
         paths = (shared[:end] for end in range(len(shared) + 1))
         own = (p for p in paths if is_below(p, parent) and self.counts[p] == len(named))
         return next(own, None)
@@ -149,12 +185,20 @@ class Members:
         inside = set(part.steps)
         pending = list(part.steps)
         while pending:
-            for node in self.flow.producers(pending.pop()):
-                is_new = node not in inside and node not in self.stream
-                if is_new and inside.issuperset(self.flow.users(node)):
+            for node in self.flow.needs[pending.pop()]:
+                if node not in inside and self._only_serves(node, inside):
                     inside.add(node)
                     pending.append(node)
         return sorted(inside, key=self.flow.position.__getitem__)
+
+    def _only_serves(self, node: fx.Node, inside: set[fx.Node]) -> bool:
+        users, operands = self.flow.users(node), self.flow.producers(node)
+        if not users:  # it is only measured
+            return bool(operands) and inside.issuperset(operands)
+        whole = node.all_input_nodes[0] if has(node, Trait.INDEX) else None
+        if whole and not info(whole).parts and len(self.flow.users(whole)) > 1:
+            return False  # each block would differ in its `cache[2]`
+        return node not in self.stream and inside.issuperset(users)
 
     def _arguments(self, part: Part) -> list[fx.Node]:
         steps = self._closure(part)

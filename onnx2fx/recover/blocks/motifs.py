@@ -1,7 +1,7 @@
 """Finds units and blocks along chains, and gives each block the steps that close it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable
 from itertools import takewhile
 
 from torch import fx
@@ -10,11 +10,8 @@ from onnx2fx.ir.nodes import info
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover.blocks import steps
 from onnx2fx.recover.blocks.chains import Chain, Segment, branches, cut
-from onnx2fx.recover.blocks.labels import Labels
 from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in
 from onnx2fx.recover.blocks.steps import Kernel
-
-Template = tuple[Hashable, ...]  # of a run of units
 
 _MAX_PERIOD = 6
 _MAX_CLOSERS = 6
@@ -29,13 +26,6 @@ def find_blocks(chains: list[Chain]) -> None:
     _close_concats(segments)
 
 
-def core(block: Part) -> Part:
-    """A block's region, without the steps that it took in around that."""
-    inner = [part for part in block.parts if part.kind is block.kind]
-    has_join = len(block.parts[-1].inputs) > 1 and not block.parts[-1].parts
-    return block if has_join or not inner else core(inner[0])
-
-
 def _is_simple(part: Part) -> bool:
     return not part.kernels and len(part.inputs) == 1
 
@@ -48,7 +38,7 @@ def _close_blocks(segments: list[Segment]) -> None:
         for index, part in enumerate(segment):
             if part.is_block:
                 after = segment[index + 1 : index + 1 + _MAX_CLOSERS]
-                forms = [each.form for each in takewhile(_may_close(part), after)]
+                forms = [each.form for each in _closers(part, after)]
                 like = part.kind, part.attends, kernels_in(branches(part)[0])
                 closers[part] = [(like, *forms[:end]) for end in range(len(forms) + 1)]
                 votes.update(closers[part])
@@ -59,18 +49,30 @@ def _close_blocks(segments: list[Segment]) -> None:
     _extend(segments, lengths)
 
 
-def _may_close(block: Part) -> Callable[[Part], bool]:
+def _closers(block: Part, after: list[Part]) -> list[Part]:
+    """Those that could be its own. If it begins with a norm, it needs no other."""
     opens_with_norm = steps.normalises(branches(block)[0][0].steps[0])
 
     def may_close(part: Part) -> bool:
-        if not _is_simple(part):
+        if not _is_simple(part) or has(part.last, Trait.INDEX):
             return False
-        if block.kind is Kind.CONCAT:  # such as a shuffle of the channels
-            return has(part.last, Trait.VIEW | Trait.ACTIVATION)
+        if has(part.last, Trait.VIEW):  # a shuffle of channels, or a turn for a norm
+            return True
+        if block.kind is Kind.CONCAT:
+            return steps.activates(part.last)
         closes = steps.normalises(part.last) or steps.activates(part.last)
         return part.keeps_shape and not (closes and opens_with_norm)
 
-    return may_close
+    found = list(takewhile(may_close, after))
+    while found and not _is_like(found[-1].last, block):
+        found.pop()
+    return found
+
+
+def _is_like(result: fx.Node, block: Part) -> bool:
+    """Whether it has the shape that the block takes or gives, but for the batch."""
+    shapes = [(info(n).shape or ())[1:] for n in (result, block.source, block.last)]
+    return shapes[0] in shapes[1:]
 
 
 def units(segment: Segment) -> Segment:
@@ -92,7 +94,7 @@ def units(segment: Segment) -> Segment:
 
 
 def _is_elementwise(part: Part) -> bool:
-    return part.keeps_shape and not has(part.last, Trait.SELECTS)
+    return part.keeps_shape and not steps.rearranges(part.last)
 
 
 def _layers(segment: Segment) -> Segment:
@@ -125,12 +127,13 @@ def _last_mixers(run: list[Part]) -> list[Part]:
 
 
 def _period(run: list[Part]) -> int | None:
-    """The length of a layer that has a feed-forward at both ends, as a Conformer's."""
-    forms = [(part.attends, _feeds_forward(part)) for part in run]
-    for period in range(3, min(_MAX_PERIOD, len(run) // 2) + 1):
+    """The length of the layer that the run repeats, whatever its feed-forward is."""
+    forms = [part.attends for part in run]
+    for period in range(2, min(_MAX_PERIOD, len(run) // 2) + 1):
         pattern = forms[:period]
-        is_layer = _feeds_forward(run[0]) and any(attends for attends, _ in pattern)
-        if is_layer and forms == pattern * (len(run) // period):
+        ends_once = pattern == [*[True] * (period - 1), False]
+        is_conformer = _feeds_forward(run[0]) and pattern.count(True) == 1
+        if (ends_once or is_conformer) and forms == pattern * (len(run) // period):
             return period
     return None
 
@@ -178,7 +181,7 @@ def _extend(segments: list[Segment], lengths: dict[Part, int]) -> None:
 
 def _needs_opening(block: Part) -> bool:
     """Unless each branch has a pointwise kernel of its own to start with."""
-    region = core(block)
+    region = block.core
     firsts = [kernels_in(branch)[:1] for branch in branches(region)]
     is_bare = region.inputs[0] in region.parts[-1].inputs
     splits = any(has(part.last, Trait.SPLIT | Trait.INDEX) for part in region.parts)
@@ -195,80 +198,3 @@ def _pooled_pyramids(segment: Segment) -> Segment:
             part = Part.of(Kind.CONCAT, [found.pop(), part])
         found.append(part)
     return found
-
-
-def template_of(parts: list[Part]) -> Template:
-    """Each unit's kernel, and whether it is activated. Gates are optional."""
-    return tuple(
-        (part.kernels, any(map(steps.activates, part.steps)))
-        for part in parts
-        if part.kind is not Kind.GATE
-    )
-
-
-def templates(parts: list[Part]) -> list[Template]:
-    """What the residual blocks among these do beside their sums, longest first."""
-    found = set()
-    for part in parts:
-        if part.kind is Kind.RESIDUAL and not part.attends:
-            branch = units(branches(core(part))[0])
-            if all(each.kind in (Kind.UNIT, Kind.GATE) for each in branch):
-                found.add(template_of(branch))
-    return sorted((each for each in found if each[1:]), key=lambda t: (-len(t), str(t)))
-
-
-def like_blocks(segment: Segment, known: list[Template]) -> Segment:
-    """Units that are a residual block but for its sum, as those with a stride are."""
-    for template in known:
-        segment = list(_matched(segment, template))
-    return segment
-
-
-def _matched(segment: Segment, template: Template) -> Iterator[Part]:
-    index = 0
-    while index < len(segment):
-        window = segment[index : index + 2 * len(template)]
-        window = list(takewhile(lambda p: p.kind in (Kind.UNIT, Kind.GATE), window))
-        ends = [i + 1 for i, part in enumerate(window) if part.kind is Kind.UNIT]
-        run = window[: ends[len(template) - 1]] if len(ends) >= len(template) else []
-        if run and run[0].kind is Kind.UNIT and template_of(run) == template:
-            yield Part.of(Kind.PLAIN, run)
-            index += len(run)
-        else:
-            yield segment[index]
-            index += 1
-
-
-def separable_pairs(segment: Segment) -> Segment:
-    """A depthwise unit and the pointwise one after it."""
-    pairs: list[Template] = [
-        (((Kernel.DEPTHWISE,), first), ((Kernel.POINTWISE,), second))
-        for first in (False, True)
-        for second in (False, True)
-    ]
-    return like_blocks(segment, pairs)
-
-
-def labelled_blocks(segment: Segment, labels: Labels) -> Segment:
-    """Units whose names, such as `block_3_expand`, put them in one block."""
-    keys = {p: labels.block_of(p) for p in segment if p.kind is Kind.UNIT}
-    spans: defaultdict[str | None, list[int]] = defaultdict(list)
-    for index, part in enumerate(segment):
-        spans[keys.get(part)].append(index)
-    found: Segment = []
-    index = 0
-    while index < len(segment):
-        key = keys.get(segment[index])
-        run = segment[index : spans[key][-1] + 1] if key else []
-        if key and not any(p.is_block for p in run) and labels.is_whole(key, run):
-            found.append(Part.of(Kind.PLAIN, run))
-            index += len(run)
-        else:
-            found.append(segment[index])
-            index += 1
-    return found
-
-
-def resolution(node: fx.Node) -> Hashable:
-    """The sizes of a feature map, but for its channels."""
-    return (info(node).shape or ())[2:]

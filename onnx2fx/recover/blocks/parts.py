@@ -38,6 +38,7 @@ class Part:
     last: fx.Node
     inputs: list[fx.Node]  # the main one first
     parts: list[Part] = field(default_factory=list)  # in running order
+    is_region: bool = False  # it begins right after a fork, and ends with the join
     name: str = ""
     listed: bool = False  # it is an item of the list of that name
     sequential: bool = False  # it should be a Sequential, if its steps allow that
@@ -77,17 +78,53 @@ class Part:
         return 1 + max((part.height for part in self.parts), default=0)
 
     @property
+    def core(self) -> Part:
+        """A block's region, without the steps that it took in around that."""
+        inner = (part for part in self.parts if part.kind is self.kind)
+        return self if self.is_region else next((part.core for part in inner), self)
+
+    @property
+    def source(self) -> fx.Node:
+        return self.inputs[0] if self.inputs else self.last
+
+    @property
+    def is_convolution(self) -> bool:
+        return any("conv" in steps.name_of(node).lower() for node in self.steps)
+
+    @property
+    def is_strided(self) -> bool:
+        return self.changes_resolution and not any(map(steps.upsamples, self.steps))
+
+    @property
+    def changes_resolution(self) -> bool:
+        """Whether a size differs after the batch and the channels."""
+        before, after = ((info(n).shape or ())[2:] for n in (self.source, self.last))
+        return before != after and any(map(steps.resamples, self.steps))
+
+    @property
     def is_block(self) -> bool:
         return self.kind in BLOCKS
 
     @property
     def keeps_shape(self) -> bool:
-        return bool(self.inputs) and info(self.inputs[0]).shape == info(self.last).shape
+        before, after = (info(node).shape for node in (self.source, self.last))
+        if self.is_block and before and after and len(before) == len(after):
+            # Run-time sizes may be equal without a proof.
+            sizes = zip(before, after, strict=True)
+            differ = any(a != b and type(a) is type(b) is int for a, b in sizes)
+            return not differ and not self.changes_resolution
+        return bool(self.inputs) and before == after
 
-    @property
+    @cached_property
     def form(self) -> Hashable:
         """What it does, whatever its sizes."""
         return tuple(map(steps.name_of, self.steps))
+
+
+def sequence(parts: list[Part], name: str, listed: bool = False) -> Part:
+    found = Part.of(Kind.RUN, parts).called(name, listed)
+    found.sequential = True
+    return found
 
 
 def kernels_in(parts: Iterable[Part]) -> tuple[Kernel, ...]:

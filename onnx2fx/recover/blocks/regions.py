@@ -5,11 +5,13 @@ part. Side inputs, such as a mask or a time embedding, may enter it anywhere.
 """
 
 import heapq
+import operator
 from collections import defaultdict
+from functools import reduce
 
 from torch import fx
 
-from onnx2fx.ir.nodes import info, op_name
+from onnx2fx.ir.nodes import bodies, info, op_name
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover.blocks import steps
 from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in
@@ -18,6 +20,7 @@ from onnx2fx.recover.dataflow import Dataflow
 
 _MAX_PARTS = 1024  # that one search may visit
 _MAX_HEIGHT = 12
+_MAX_GATE = 4  # kernels
 _MIN_HOURGLASS = 2  # kernels before the upsampling; a pooled branch has just one
 
 
@@ -29,32 +32,51 @@ def find_regions(flow: Dataflow) -> list[Part]:
     return [part for node, part in finder.parts.items() if node in flow.position]
 
 
-def _stream(flow: Dataflow, kernels: set[fx.Node]) -> list[fx.Node]:
-    """The inputs and steps that lead to a kernel or follow one; a mask does neither."""
-    follows, given = set(kernels), set[fx.Node]()
+def _following(flow: Dataflow, kernels: set[fx.Node]) -> set[fx.Node]:
+    """The steps that follow a kernel, and the kernels."""
+    found = set(kernels)
+    for node in flow.steps:
+        if not info(node).host and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _leading(
+    flow: Dataflow, kernels: set[fx.Node], after: set[fx.Node]
+) -> set[fx.Node]:
+    """The inputs and steps on the way to the first kernels. A mask is not."""
+    given: set[fx.Node] = set()
     for node in flow.graph.nodes:
-        if node.op == "placeholder" or not given.isdisjoint(node.all_input_nodes):
-            given.update([node] if not info(node).host else [])
-        if node in flow.position and not follows.isdisjoint(node.all_input_nodes):
-            follows.update([node] if not info(node).host else [])
-    leads: set[fx.Node] = set()
+        is_given = node.op == "placeholder" or not given.isdisjoint(
+            node.all_input_nodes
+        )
+        if is_given and not info(node).host:
+            given.add(node)
+    found: set[fx.Node] = set()
     for node in reversed(flow.steps):
-        if node in kernels or (node in leads and node not in follows):
-            leads.update(given.intersection(node.all_input_nodes))
-    return [node for node in flow.graph.nodes if node in follows or node in leads]
+        if node in kernels or (node in found and node not in after):
+            has_state = node in kernels and not bodies(node)  # as a recurrent layer has
+            operands = node.all_input_nodes[: 1 if has_state else None]
+            found.update(given.intersection(operands))
+    return found
 
 
 class _Finder:
     def __init__(self, flow: Dataflow) -> None:
         kernels = set(filter(steps.kernel_of, flow.steps))
-        self.stream = _stream(flow, kernels)
+        self.after = _following(flow, kernels)
+        stream = self.after | _leading(flow, kernels, self.after)
+        self.stream = [node for node in flow.graph.nodes if node in stream]
         self.total = len(kernels)
         self.position = {node: index for index, node in enumerate(self.stream)}
         # Each outermost part so far, and the parts that take it, by their last steps.
         self.parts: dict[fx.Node, Part] = {}
         self.users = {n: self.position.keys() & n.users.keys() for n in self.stream}
-        # What leads to no kernel, such as a cache on its way out, may leave a region.
-        self.live = set(kernels)
+        # What leads to no kernel or sum, as a cache on its way out, may leave a region.
+        sums = (node for node in self.after if op_name(node) == "add")
+        self.live = kernels | {
+            n for n in sums if len(stream & {*n.all_input_nodes}) > 1
+        }
         for node in reversed(self.stream):
             if not self.live.isdisjoint(self.users[node]):
                 self.live.add(node)
@@ -75,7 +97,7 @@ class _Finder:
         inside, found = {join: None}, None
         while heap:
             node = self.stream[-heapq.heappop(heap)]
-            part, mark = self.parts[node], _union(marks[node])
+            part, mark = self.parts[node], reduce(operator.or_, marks[node])
             meets = mark not in marks[node]
             if meets and info(node).parts is None:
                 found = node, len(inside)
@@ -109,20 +131,22 @@ class _Finder:
     def _contract(self, fork: fx.Node, between: list[fx.Node]) -> None:
         join = between[-1]
         inside = self._with_side_branches(fork, between)
-        parts = [self.parts[node] for node in sorted(inside, key=self.position.get)]  # type: ignore[arg-type]
+        parts = [
+            self.parts[node] for node in sorted(inside, key=self.position.__getitem__)
+        ]
         region = Part.of(_kind(parts), parts)
         others = [n for n in region.inputs if n is not fork and n in self.parts]
-        region.inputs = [fork, *others]
+        region.inputs, region.is_region = [fork, *others], True
         # A value that more parts share than the other inputs is a side input itself.
         sharers = {n: len(self.users[n] - inside) for n in region.inputs}
         if any(sharers[fork] > sharers[n] + 1 for n in others if n in self.live):
             return
-        if region.kind is Kind.CONCAT and not self.live.isdisjoint(others):
+        if region.kind is Kind.CONCAT and not self.after.isdisjoint(others):
             return  # it gathers the levels of a pyramid, and is no block
-        spans_all = len(region.kernels) == self.total and any(
-            part.is_block for part in parts[:-1]
-        )
-        if region.height > _MAX_HEIGHT or spans_all or _is_hourglass(parts):
+        hides = region.kind is Kind.RUN or len(region.kernels) == self.total
+        if hides and any(part.is_block for part in parts):
+            return
+        if region.height > _MAX_HEIGHT or _is_hourglass(parts):
             return
         for node in inside:
             del self.parts[node]
@@ -151,28 +175,18 @@ class _Finder:
         return inside
 
 
-def _union(marks: set[int]) -> int:
-    union = 0
-    for mark in marks:
-        union |= mark
-    return union
-
-
 def _kind(parts: list[Part]) -> Kind:
     join = parts[-1].last
     if set(kernels_in(parts)) <= {Kernel.LOOKUP}:
         return Kind.RUN
-    if op_name(join) in ("add", "sub", "lerp") or _sums_integers(join):
+    if op_name(join) in ("add", "sub", "lerp"):
         return Kind.RESIDUAL
     if has(join, Trait.JOIN):
         return Kind.CONCAT
     made = {part.last for part in parts}
     is_bare = not made.issuperset(parts[-1].inputs)
-    return Kind.GATE if op_name(join) == "mul" and is_bare else Kind.RUN
-
-
-def _sums_integers(join: fx.Node) -> bool:
-    return "add" in steps.name_of(join).lower() and not steps.kernel_of(join)
+    is_small = len(kernels_in(parts)) <= _MAX_GATE
+    return Kind.GATE if op_name(join) == "mul" and is_bare and is_small else Kind.RUN
 
 
 def _is_hourglass(parts: list[Part]) -> bool:

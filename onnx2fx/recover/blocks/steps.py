@@ -87,6 +87,16 @@ def activates(node: fx.Node) -> bool:
     return has(node, Trait.ACTIVATION) or op_name(node) in ("prelu", "clamp")
 
 
+def rearranges(node: fx.Node) -> bool:
+    return has(node, Trait.SELECTS | Trait.JOIN | Trait.SPLIT)
+
+
+def resamples(node: fx.Node) -> bool:
+    called = layer(node)
+    strides = (called.arguments if called else node.kwargs).get("stride", 1) != 1
+    return strides or upsamples(node) or "pool" in op_name(node)
+
+
 def pads(node: fx.Node) -> bool:
     return op_name(node) == "pad" or op_name(node).startswith("padding.")
 

@@ -3,63 +3,69 @@
 from collections.abc import Iterator
 from itertools import dropwhile, takewhile
 
-from onnx2fx.recover.blocks import motifs, steps
-from onnx2fx.recover.blocks.chains import Chain, Chains, branches, flattened, merges
-from onnx2fx.recover.blocks.motifs import Template
-from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in
+from onnx2fx.recover.blocks import motifs, plain, steps
+from onnx2fx.recover.blocks.chains import Chain, Chains, branches, flattened
+from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in, sequence
+from onnx2fx.recover.blocks.plain import Template
 
 
-def arrange(part: Part, known: list[Template]) -> None:
+def arrange_inside(part: Part, known: list[Template]) -> None:
     """`known` has the forms of the model's residual blocks."""
     if part.kind is Kind.GATE:
         part.called("gate")
     elif part.kind is Kind.LAYER:
-        for residual in part.parts:
-            _arrange_sublayer(motifs.core(residual), known)
-    elif part.kind is Kind.RESIDUAL and motifs.core(part) is part:
+        _arrange_layer([residual.core for residual in part.parts])
+    elif part.kind is Kind.RESIDUAL and part.is_region:
         _arrange_residual(part, known)
-    elif part.kind is Kind.CONCAT and motifs.core(part) is part and _joins(part):
+    elif part.kind is Kind.CONCAT and part.is_region:
         _arrange_concat(part, known)
     else:
         for inner in part.parts:
-            arrange(inner, known)
+            arrange_inside(inner, known)
 
 
-def _joins(block: Part) -> bool:
-    return merges(block.parts[-1])
+def list_blocks(parts: list[Part]) -> list[Part]:
+    """The blocks along a chain are a list."""
+    for part in parts:
+        if part.is_block:
+            part.called("layers" if part.kind is Kind.LAYER else "blocks", listed=True)
+    return parts
 
 
-def sequence(parts: list[Part], name: str, listed: bool = False) -> Part:
-    found = Part.of(Kind.RUN, parts).called(name, listed)
-    found.sequential = True
-    return found
+def _arrange_layer(residuals: list[Part]) -> None:
+    """`x + attention(norm(x))`: the norms, the sums and any gains are the layer's."""
+    has_two = sum(residual.attends for residual in residuals) == 2
+    for residual in residuals:
+        *inside, join = residual.parts
+        before = list(takewhile(lambda part: steps.normalises(part.last), inside))
+        body = list(dropwhile(_is_gain, reversed(inside[len(before) :])))[::-1]
+        if len(kernels_in(body)) < 2:
+            continue
+        if residual.attends:
+            kind = "cross_" if _attends_to_another(residual) else "self_"
+            module = Part.of(Kind.RUN, body).called(kind * has_two + "attention")
+        else:
+            is_mlp = set(kernels_in(body)) == {steps.Kernel.POINTWISE}
+            module = sequence(body, "mlp" if is_mlp else "mixer")
+        residual.parts = [*before, module, *inside[len(before) + len(body) :], join]
 
 
-def _arrange_sublayer(residual: Part, known: list[Template]) -> None:
-    """`x + attention(norm(x))`: the norms, the sum and any gain are the layer's."""
-    *inside, join = residual.parts
+def _is_gain(part: Part) -> bool:
+    is_simple = not part.kernels and part.keeps_shape and len(part.inputs) == 1
+    return is_simple and not steps.rearranges(part.last)
 
-    def is_outer(part: Part) -> bool:
-        return not part.kernels and part.keeps_shape and len(part.inputs) == 1
 
-    before = list(takewhile(lambda p: is_outer(p) and steps.normalises(p.last), inside))
-    body = list(dropwhile(is_outer, reversed(inside[len(before) :])))[::-1]
-    if len(kernels_in(body)) < 2:
-        return
-    if residual.attends:
-        module = Part.of(Kind.RUN, body).called("attention")
-    else:
-        is_mlp = set(kernels_in(body)) == {steps.Kernel.POINTWISE}
-        module = sequence(body, "mlp" if is_mlp else "mixer")
-    residual.parts = [*before, module, *inside[len(before) + len(body) :], join]
+def _attends_to_another(residual: Part) -> bool:
+    leaves = (part for part in residual.walk() if part.kernels and not part.parts)
+    return any(node in residual.inputs[1:] for part in leaves for node in part.inputs)
 
 
 def _arrange_residual(residual: Part, known: list[Template]) -> None:
     fork, join = residual.inputs[0], residual.parts[-1]
     terms = [*_terms(residual)]
-    chains = Chains(terms).all
     if residual.attends and not any(p.is_block and p.attends for p in terms):
         return
+    chains = Chains(terms).all
     motifs.find_blocks(chains)
     main, *others = sorted(map(flattened, chains), key=lambda c: -len(kernels_in(c)))
     arranged = _with_blocks(main, known)
@@ -87,16 +93,9 @@ def _terms(residual: Part) -> Iterator[Part]:
 
 
 def _with_blocks(parts: list[Part], known: list[Template]) -> list[Part]:
-    """The blocks along a chain are a list."""
     for part in parts:
-        arrange(part, known)
-        if part.is_block:
-            list_block(part)
-    return parts
-
-
-def list_block(block: Part) -> Part:
-    return block.called("layers" if block.kind is Kind.LAYER else "blocks", listed=True)
+        arrange_inside(part, known)
+    return list_blocks(parts)
 
 
 def _arrange_concat(block: Part, known: list[Template]) -> None:
@@ -106,7 +105,7 @@ def _arrange_concat(block: Part, known: list[Template]) -> None:
     arranged: list[Part] = []
     for chain in chains:
         for segment in chain:
-            segment[:] = motifs.like_blocks(segment, known * _is_stack(segment, known))
+            segment[:] = plain.like_blocks(segment, known * _is_stack(segment, known))
         _tapped_runs(chain)
         parts = _with_blocks(flattened(chain), known)
         is_branch = len(chain) == 1 and not any(part.is_block for part in parts)
@@ -118,7 +117,7 @@ def _arrange_concat(block: Part, known: list[Template]) -> None:
 
 def _is_stack(segment: list[Part], known: list[Template]) -> bool:
     """Whether like blocks would take all its kernels, or all but an opening one."""
-    left = [part for part in motifs.like_blocks(segment, known) if not part.is_block]
+    left = [part for part in plain.like_blocks(segment, known) if not part.is_block]
     return kernels_in(left) in ((), (steps.Kernel.POINTWISE,))
 
 
