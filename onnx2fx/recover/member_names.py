@@ -202,9 +202,9 @@ def tensor_role(data: Stored, user: fx.Node) -> str:
     if op_name(user).startswith(("quantization.", "packing.", "recurrent.")):
         names = inspect.signature(user.target).parameters  # type: ignore[arg-type]
         given = zip(names, user.args, strict=False)
-        for name, operand in (*given, *user.kwargs.items()):
-            if name != "x" and _holds(operand, data):
-                return name
+        for slot, operand in (*given, *user.kwargs.items()):
+            if slot != "x" and _holds(operand, data):
+                return slot
     if data.dtype == torch.bool:
         return "mask"
     if not data.dtype.is_floating_point:
