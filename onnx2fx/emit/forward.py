@@ -73,7 +73,12 @@ def _return(suite: Suite, value: ast.expr) -> ast.stmt:
     match suite.body[-1:], value:
         case [ast.If(test, [ast.Assign([ast.Name(a)], new) as step], [])], ast.Name(b):
             merged = ast.Return(ast.IfExp(test, new, value))
-            if a == b and suite.indent + len(writer.head(merged)) <= LINE_LENGTH:
+            is_flag = isinstance(test, ast.Attribute)
+            if (
+                is_flag
+                and a == b
+                and suite.indent + len(writer.head(merged)) <= LINE_LENGTH
+            ):
                 suite.pending += suite.computes[suite.body.pop()] + suite.computes[step]
                 return merged
     return ast.Return(value)

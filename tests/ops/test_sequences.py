@@ -108,7 +108,7 @@ def test_an_optional_input_may_be_none():
         ("s = SequenceConstruct(x) y = SequenceAt(s, one)", "no position 1"),
         ("s = SequenceEmpty() y = SequenceErase(s)", "no position -1"),
         ("y = SequenceLength(x)", "expected a sequence"),
-        ("y = SequenceConstruct(x, one)", "float32 or int64"),
+        ("y = SequenceConstruct(x, one)", "float32 and int64"),
         ("o = Optional<type=float[3]>() y = OptionalGetElement(o)", "is empty"),
     ],
 )
