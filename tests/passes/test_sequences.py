@@ -51,6 +51,16 @@ def test_reshapes_may_add_and_drop_the_row():
     assert calls(model, x_of(2, 9, 3)) == {"conv1d": 1}
 
 
+@pytest.mark.parametrize(("length", "end"), [("T", -1), (7, 15)])
+def test_a_cropped_transposed_convolution_with_its_bias(length, end):
+    body = """a = Unsqueeze(x, two) b = ConvTranspose<strides=[1, 2]>(a, w)
+        c = Slice(b, one, end, three) d = Squeeze(c, two) y = Add(d, const_1)"""
+    numbers = {"one": [1], "two": [2], "three": [3], "end": [end]}
+    weights = {"w": randn(9, 4, 1, 4), "const_1": randn(4, 1)}
+    model = build(f"float[N, 9, {length}] x", body, **numbers, **weights)
+    assert calls(model, x_of(2, 9, 7)) == {"conv_transpose1d": 1}
+
+
 def test_the_length_is_read_from_the_sequence():
     body = """a = Unsqueeze(x, two) b = MaxPool<kernel_shape=[1, 2], strides=[1, 2]>(a)
         n = Shape<start=3>(b) y = Squeeze(b, two)"""

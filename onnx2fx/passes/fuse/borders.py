@@ -5,7 +5,7 @@ from typing import Any
 from onnx2fx.ir import dims
 from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import op_name
-from onnx2fx.ir.scalars import Scalar, value_of
+from onnx2fx.ir.scalars import value_of
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.windows import compact, settings
 from onnx2fx.passes.edit import before, inputs_of, module_of, used_once, wrap
@@ -75,15 +75,15 @@ def cropped_convolution(y: Tensor, root: Tensor) -> Tensor | None:
 def crop_from_end(y: Tensor, root: Tensor) -> Tensor | None:
     """TensorFlow works out how long a transposed convolution's result should be."""
     key = full_key(root.node) if op_name(y.node) in _TRANSPOSED else None
-    if key is None or None in key or not y.shape:
+    if key is None or None in key or not y.shape or module_of(y.node):
         return None
     changed = False
     for axis, item in enumerate(key):
-        if isinstance(item, slice) and isinstance(item.stop, Scalar):
+        if axis > 1 and isinstance(item, slice):
             stop = value_of(item.stop)
             if stop is not None and dims.lowest(stop) >= 0:
                 spare = dims.sub(y.shape[axis], stop)
-                if isinstance(spare, int) and spare >= 0:
+                if isinstance(spare, int) and 0 <= spare < _kernel(y, axis):
                     key[axis] = slice(item.start, -spare or None, item.step)
                     changed = True
     return indexed(y, key) if changed else None
@@ -100,6 +100,12 @@ def _zeros_around(padded: Tensor, user: Tensor) -> tuple[Tensor, list[int]] | No
     if len(pads) > 2 * count or pads[::2] != pads[1::2]:
         return None
     return x, [*pads[::2], *[0] * (count - len(pads) // 2)][::-1]
+
+
+def _kernel(y: Tensor, axis: int) -> int:
+    """The kernel's size along an axis of a convolution's result; 0 if it varies."""
+    size = wrap(y.node.args[1]).dim_at(axis)
+    return size if isinstance(size, int) else 0
 
 
 def _spatial_axes(x: Tensor) -> int:

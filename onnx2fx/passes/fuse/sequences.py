@@ -14,6 +14,7 @@ from onnx2fx.passes.edit import before, module_of, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import AnyCall
 from onnx2fx.passes.simplify.chains import picks_of, sizes_of
+from onnx2fx.passes.simplify.indexing import full_key
 from onnx2fx.passes.simplify.views import is_reshape, reads_size, viewed
 from onnx2fx.passes.weights import behind_views
 
@@ -39,16 +40,22 @@ Step = Callable[[Tensor], Tensor]
 @RULES.add(lambda: AnyCall(names_with(Trait.RESHAPE | Trait.INDEX)))
 def one_row(root: Tensor) -> Tensor | None:
     """Ends where the row's axis is dropped, and looks back for where it was added."""
-    if not is_reshape(root.node):
+    source = root.node.all_input_nodes[0]
+    if info(source).rank != 4 or not info(source).is_tensor or root.node.kwargs:
         return None
     x, *others = wrap(root.node.args)
-    if x.rank != 4 or root.node.kwargs:
-        return None
-    kept = picks_of(root.node) or ()
-    for axis in (a for a in range(1, 4) if x.shape[a] == 1 and a not in kept):
+    for axis in (a for a in _dropped(root.node) if a and x.shape[a] == 1):
         if (thin := _without(x.node, axis, module_of(root.node))) is not None:
             return call(root.node.target, thin.unsqueeze(axis), *others)
     return None
+
+
+def _dropped(node: fx.Node) -> list[int]:
+    """The axes of an image that may be gone after this view or indexing."""
+    if key := full_key(node):
+        items = [item for item in key if item is not None]
+        return [axis for axis, item in enumerate(items) if isinstance(item, int)]
+    return list(range(4)) if is_reshape(node) else []
 
 
 def _without(node: fx.Node, axis: int, module: str) -> Tensor | None:
