@@ -63,3 +63,10 @@ def test_a_chain_ends_with_its_module():
     for node, module in zip(model.graph.node, "aab", strict=True):
         node.name = f"/{module}/{node.op_type}"
     assert len(calls(model, x_of(2, 6, 3, 4))) == 3
+
+
+def test_a_pytorch_module_keeps_the_steps_for_its_single_window():
+    model = chain("N, 3, 3, 4", [0, 1, 3, 1, 3, 4], (0, 1, 3, 2, 4, 5), [0, 9, 4])
+    for index, node in enumerate(model.graph.node):
+        node.name = f"/attn/{node.op_type}_{index}"
+    assert calls(model, x_of(2, 3, 3, 4)) == {"reshape": 2, "transpose": 1}

@@ -21,7 +21,7 @@ from onnx2fx.passes.weights import behind_views
 RULES = Rules()
 
 _LONGEST = 12
-_IN_ONE_AXIS = {
+_IN_ONE_AXIS: dict[str, Any] = {
     op_named(flat).name: thin
     for flat, thin in {
         "conv2d": F.conv1d,

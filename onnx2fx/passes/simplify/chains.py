@@ -168,6 +168,7 @@ def _factors(runs: dict[fx.Node, Picks]) -> tuple[Groups, Groups] | None:
     # An axis of size 1 that neither end of the chain has is an exporter's spare one.
     ends = source, next(reversed(runs))
     by_chance = any(1 in (info(node).shape or ())[1:] for node in ends)
+    by_chance |= bool(module_of(ends[1]))  # there its author wrote each axis
     for node, picks in runs.items():
         shape = info(node).shape or ()
         if 0 in shape or (by_chance and _moves_chance_one(shape, picks)):
