@@ -115,8 +115,8 @@ class Variables:
     def want_series(self, nodes: list[fx.Node], stem: str | None) -> None:
         """Number these from one, after the first stem that has room for them all."""
         whole = roles.whole(nodes[0])
-        stems = (identifier(whole or "x"), *_STREAMS, *_SPARE, "part")
-        for each in (stem,) if stem else stems:
+        stems = (whole or "x", *_STREAMS, *_SPARE, "part")
+        for each in map(identifier, (stem,) if stem else stems):
             names = {node: in_series(each, i) for i, node in enumerate(nodes, 1)}
             if all(self.is_free(name, info(n)) for n, name in names.items()):
                 self.wanted.update((n, names[n]) for n in nodes if n not in self.wanted)
@@ -149,7 +149,7 @@ class Variables:
         # A third stream keeps one name down its chain.
         goes_on = [user.all_input_nodes for user in node.users] == [[node]]
         words = [*kept, None if goes_on else roles.provenance(node), *_SPARE]
-        return self._first_free([*filter(None, words)], known)
+        return self._first_free([identifier(word) for word in words if word], known)
 
     def _first_free(self, names: Sequence[str], known: Info) -> str:
         """Or else the first of them, with a number."""

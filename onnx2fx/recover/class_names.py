@@ -48,7 +48,7 @@ def name_classes(program: Program) -> None:
     ):
         for name, rivals in _rivals(contents).items():
             for cls, word in zip(rivals, distinction(rivals), strict=True):
-                cls.name = name if word in name else word + name
+                cls.name = name if word in name else identifier(word + name, "Block")
 
 
 def _rivals(contents: Rivals) -> dict[str, Rivals]:
@@ -90,7 +90,7 @@ def _network(cls: ModuleClass, contents: Contents) -> str:
         return "EncoderDecoder"
     if contents.kind == "Transformer" and len(members) > 2:
         return contents.kind
-    return f"{_from_path(cls.instances[0].path[:-1])}Network"
+    return identifier(f"{_from_path(cls.instances[0].path[:-1])}Network", "Block")
 
 
 def _majority(names: list[str]) -> str:

@@ -213,8 +213,8 @@ def tensor_role(data: Stored, user: fx.Node) -> str:
         return "position_bias" if data.learned else "mask"
     role = _TENSORS.get(op_name(user))
     wide = [dim for dim in data.shape if dim > 1]
-    if not data.learned and (name := _fixed_role(data, user, wide)):
-        return name
+    if not data.learned and (fixed := _fixed_role(data, user, wide)):
+        return fixed
     shape = info(user).shape or ()
     is_sequence = len(shape) == 3 and shape[-1:] == data.shape[-1:]
     if is_sequence and len(wide) == 2 and role == "offset":

@@ -115,7 +115,8 @@ def provenance(node: fx.Node) -> str | None:
     while has(node, Trait.VIEW) and isinstance(inner := node.args[0], fx.Node):
         if name := notes(inner).name or notes(inner).role:
             index = node.args[1] if has(node, Trait.INDEX) else None
-            return f"{name}_{index}" if type(index) is int and index >= 0 else None
+            is_item = type(index) is int and index >= 0
+            return f"{identifier(name)}_{index}" if is_item else None
         if len(inner.users) > 1 and not info(inner).parts:
             return "part" if has(node, Trait.INDEX) else None
         node = inner

@@ -89,7 +89,7 @@ def _views_of(node: fx.Node) -> Iterator[fx.Node]:
 
 def _output_name(text: str, alone: bool) -> str | None:
     """The name of a model's output, if a person chose it."""
-    name = snake_case(identifier(text))
+    name = identifier(snake_case(text))
     if not re.fullmatch(r"[a-z][a-z\d_]{2,29}", name) or _NO_MEANING.fullmatch(name):
         return None
     numbered = re.fullmatch(r"([a-z_]+?)(_out(put)?)?_?\d[\d_]*", name)

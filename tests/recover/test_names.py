@@ -189,3 +189,14 @@ def test_a_keras_layer_keeps_the_name_that_its_author_gave():
         node.name = f"model/{name}/{node.op_type}"
     names = dict(check(model, {"x": randn(1, 4)}).named_children())
     assert {"z_mean", "forward_"} < names.keys() and "dense" not in names
+
+
+def test_names_that_are_made_from_the_files_names_are_identifiers():
+    text = """g (float[4, 2] "a-b()") => ("Class", "If:0") {
+        j = Constant <value_int = 2> ()
+        p = Exp ("a-b()")  q = Tanh ("a-b()")  r = Gather ("a-b()", j)
+        s = Mul (p, q)  t = Mul (s, r)  u = Add (t, r)  v = Sub (u, p)
+        "Class" = Sub (v, q)  "If:0" = Neg ("Class") }"""
+    model = parse(text)
+    check(model, {"a-b()": randn(4, 2)})
+    assert "class_ = " in code_of(model) and "a_b_2 = a_b[2]" in code_of(model)
