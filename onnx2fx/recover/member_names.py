@@ -6,7 +6,7 @@ a class only if their members have the same names.
 
 import inspect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
@@ -28,7 +28,7 @@ from onnx2fx.recover.blocks.steps import (
     normalises,
     upsamples,
 )
-from onnx2fx.recover.paths import atom, original_path
+from onnx2fx.recover.paths import atom, innermost, original_path
 
 _LAYERS = {
     "convtranspose": "upconv",
@@ -67,6 +67,11 @@ def layer_roles(graph: fx.Graph, unnamed: list[fx.Node]) -> dict[fx.Node, str]:
             found.update(_main_roles(kernels, anatomy.kernels))
             if not scope and each is graph:
                 found.update(_outer_roles(kernels, anatomy))
+        # The role of a module's only kernel is the module's, which may have several.
+        counts = Counter(level for n in anatomy.kernels for level in notes(n).scope)
+        for node in anatomy.kernels:
+            if counts[innermost(notes(node).scope)] == 1:
+                found.pop(node, None)
     names = {}
     for node in unnamed:
         names[node] = found.get(node) or _plain_name(node)

@@ -65,6 +65,26 @@ def test_blocks_of_one_kind_have_one_set_of_names(kernels, name, members):
     assert module.head.out_features == 2
 
 
+def test_units_share_a_class_whatever_their_kernels_roles():
+    def unit(size):
+        conv, activation = convs(size)
+        return nn.Sequential(conv, nn.InstanceNorm2d(8, affine=True), activation)
+
+    branches = (Residual(unit(1), unit(-3), unit(1)) for _ in range(2))
+    model = export(nn.Sequential(unit(3), *branches), x := torch.randn(1, 8, 4, 4))
+    for number, tensor in enumerate(model.graph.initializer):
+        for node in model.graph.node:
+            node.input[:] = [
+                f"val_{number}" if n == tensor.name else n for n in node.input
+            ]
+        tensor.name = f"val_{number}"
+    for node in model.graph.node:  # the unit is a module, and its layers have no names
+        scope = re.sub(r"/[^/]*/[^/]*$", "", node.name) if "body" in node.name else None
+        node.name = f"{scope}/{node.op_type}" if scope else node.name
+    keys = [*convert(model, x).state_dict()]
+    assert sum(key.endswith(".conv.weight") for key in keys) == 6
+
+
 def test_a_gate():
     blocks = (Residual(*convs(3), Gate(), *convs(3)) for _ in range(2))
     module, _ = nameless(nn.Sequential(*blocks), torch.randn(1, 8, 4, 4))
