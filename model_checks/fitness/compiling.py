@@ -52,7 +52,7 @@ def gradient_error(got: dict[str, Any], wanted: dict[str, Any]) -> float:
     pairs = [(got[name], b) for name, b in wanted.items() if b is not None]
     if any(a is None for a, _ in pairs):
         return torch.inf
-    distance = torch.tensor([0, *(torch.dist(a, b) for a, b in pairs)]).norm()
+    distance = torch.tensor([0.0, *(torch.dist(a, b) for a, b in pairs)]).norm()
     size = torch.tensor([1e-30, *(b.norm() for _, b in pairs)]).norm()
     return float((distance / size).nan_to_num(torch.inf))
 

@@ -7,7 +7,8 @@ GRAPH_BREAKS = {
     **dict.fromkeys(
         ("kokoro_encoder", "keras_bilstm_text", "keras_masked_lstm"), "LSTM"
     ),
-    "keras_conv_gru": "GRU",
+    **dict.fromkeys(("keras_conv_gru", "gtcrn"), "GRU"),
+    "tv_fasterrcnn_mobile": "NonMaxSuppression",
     "piper": "predicted length",
     "xfeat_sparse": "number of keypoints",
     "yolov8n_nms": "NonMaxSuppression",

@@ -31,7 +31,7 @@ _GRADIENT_LIMIT = 1e-3
 def run(check: Check, backend: str, device: str, only: list[str] | None) -> Fitness:
     result = Fitness(check.name)
     try:
-        subject = Subject(check, ensure_built(check), backend, device, result)
+        candidate = Candidate(check, ensure_built(check), backend, device, result)
     except UnavailableError as reason:
         result.skipped = str(reason)
         return result
@@ -41,14 +41,14 @@ def run(check: Check, backend: str, device: str, only: list[str] | None) -> Fitn
     for name in only or STEPS:
         try:
             with warnings.catch_warnings(action="ignore"), devices.full_precision():
-                STEPS[name](subject)
+                STEPS[name](candidate)
         except Exception as failure:
             text = f"{type(failure).__name__}: {failure}"
             result.problems.append(f"{name}: {text.strip()[:2000]}")
     return result
 
 
-class Subject:
+class Candidate:
     def __init__(
         self, check: Check, folder: Path, backend: str, device: str, result: Fitness
     ):
@@ -99,10 +99,10 @@ class Subject:
         return rebatched
 
 
-def _train(subject: Subject) -> None:
-    found = gradients(subject.model, outputs_of(subject.model, subject.inputs))
+def _train(candidate: Candidate) -> None:
+    found = gradients(candidate.model, outputs_of(candidate.model, candidate.inputs))
     missed = [name for name, gradient in found.items() if gradient is None]
-    if pattern := NO_GRADIENT.get(subject.name):
+    if pattern := NO_GRADIENT.get(candidate.name):
         missed = [name for name in missed if not re.search(pattern, name)]
     if missed:
         raise AssertionError(f"no gradient reaches {len(missed)}: {missed[:5]}")
@@ -110,80 +110,87 @@ def _train(subject: Subject) -> None:
         raise AssertionError(f"{len(bad)} gradients aren't finite: {bad[-5:]}")
 
 
-def _devices(subject: Subject) -> None:
-    model, inputs = subject.model, subject.inputs
+def _devices(candidate: Candidate) -> None:
+    model, inputs = candidate.model, candidate.inputs
     found = devices.watch(model, inputs)
-    if not subject.whole:
+    if not candidate.whole:
         found.host_reads.clear()
     if any(x.dtype == torch.float64 for x in [*inputs, *model.state_dict().values()]):
         found.float64.clear()
     if found != devices.Findings():
         raise AssertionError(found)
-    if subject.whole:
+    if candidate.whole:
         devices.run_on_fake_cuda(model, inputs)
 
 
-def _half(subject: Subject) -> None:
+def _half(candidate: Candidate) -> None:
+    stored = {parameter.dtype for parameter in candidate.model.parameters()}
     for dtype in (torch.bfloat16, torch.float16):
-        if dtype == torch.float16 and subject.name in OVERFLOWS_FLOAT16:
+        if dtype == torch.float16 and candidate.name in OVERFLOWS_FLOAT16:
             continue
-        inputs = [x.to(dtype) if x.is_floating_point() else x for x in subject.inputs]
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in candidate.inputs]
         with torch.no_grad():
-            got = outputs_of(copy.deepcopy(subject.model).to(dtype), inputs)
-        for y, wanted in zip(got, subject.wanted, strict=True):
-            if wanted.is_floating_point() and y.dtype != dtype:
+            got = outputs_of(copy.deepcopy(candidate.model).to(dtype), inputs)
+        for y, wanted in zip(got, candidate.wanted, strict=True):
+            # A float16 file with float32 ports casts its outputs, and goes on doing so.
+            widened = stored == {torch.float16} and wanted.dtype == torch.float32
+            if wanted.is_floating_point() and y.dtype != (
+                wanted.dtype if widened else dtype
+            ):
                 raise AssertionError(f"an output is {y.dtype}, not {dtype}")
             if y.isnan().any():
                 raise AssertionError(f"an output has NaN in {dtype}")
 
 
-def _compile(subject: Subject) -> None:
-    subject.result.compiles = "fails"
-    model, all_inputs = subject.model, subject.two_sizes()
-    if subject.backend == "inductor" and subject.name in STATIC_IN_INDUCTOR:
+def _compile(candidate: Candidate) -> None:
+    candidate.result.compiles = "fails"
+    model, all_inputs = candidate.model, candidate.two_sizes()
+    if candidate.backend == "inductor" and candidate.name in STATIC_IN_INDUCTOR:
         all_inputs = all_inputs[:1]
     outputs, found = compiling.compiled_results(
-        model, all_inputs, subject.backend, subject.whole
+        model, all_inputs, candidate.backend, candidate.whole
     )
     for index, (inputs, got) in enumerate(zip(all_inputs, outputs, strict=True)):
         with torch.set_grad_enabled(index == 0):
             wanted = outputs_of(model, inputs)
-        subject.require_close(got, wanted, "the output")
+        candidate.require_close(got, wanted, "the output")
         if index == 0:
-            _require_gradients(subject, inputs, found, gradients(model, wanted))
+            _require_gradients(candidate, inputs, found, gradients(model, wanted))
     whole = "one graph, dynamic" if len(all_inputs) > 1 else "one graph"
-    how = whole if subject.whole else f"graph breaks: {GRAPH_BREAKS[subject.name]}"
-    subject.result.compiles = f"{how} (`{subject.backend}`)"
+    how = whole if candidate.whole else f"graph breaks: {GRAPH_BREAKS[candidate.name]}"
+    candidate.result.compiles = f"{how} (`{candidate.backend}`)"
 
 
-def _require_gradients(subject: Subject, inputs: list, got: dict, eager: dict) -> None:
+def _require_gradients(
+    candidate: Candidate, inputs: list, got: dict, eager: dict
+) -> None:
     """They must be eager's, or else be nearer to float64's than eager's are.
 
     One ReLU at the edge of zero moves all the gradients before it.
     """
     distance = gradient_error(got, eager)
-    if distance > max(_GRADIENT_LIMIT, subject.limit):
-        model = copy.deepcopy(subject.model).double()
+    if distance > max(_GRADIENT_LIMIT, candidate.limit):
+        model = copy.deepcopy(candidate.model).double()
         wide = [x.double() if x.is_floating_point() else x for x in inputs]
         exact = gradients(model, outputs_of(model, wide))
         if not gradient_error(got, exact) < gradient_error(eager, exact):
             raise AssertionError(f"the gradients differ by {distance:.1e}")
 
 
-def _export(subject: Subject) -> None:
-    if subject.whole:
+def _export(candidate: Candidate) -> None:
+    if candidate.whole:
         with torch.no_grad():
-            module = compiling.exported(subject.model, subject.inputs)
-            got = outputs_of(module, subject.inputs)
-        subject.require_close(got, subject.wanted, "the output")
+            module = compiling.exported(candidate.model, candidate.inputs)
+            got = outputs_of(module, candidate.inputs)
+        candidate.require_close(got, candidate.wanted, "the output")
 
 
-def _extras(subject: Subject) -> None:
-    for extra in extras.BY_MODEL.get(subject.name, ()):
-        extra(subject)
+def _extras(candidate: Candidate) -> None:
+    for extra in extras.BY_MODEL.get(candidate.name, ()):
+        extra(candidate)
 
 
-STEPS: dict[str, Callable[[Subject], None]] = {
+STEPS: dict[str, Callable[[Candidate], None]] = {
     "train": _train,
     "devices": _devices,
     "half": _half,
