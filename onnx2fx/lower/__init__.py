@@ -56,7 +56,7 @@ def _lower(
     builder.adapt = adapt
     builder.warnings += [*check_support(model), *given_warnings]
     builder.unread = _unread(model.graph)
-    mark_learned(model.graph)
+    mark_learned(model)
     with builder.activate():
         inputs: list[Value] = []
         for index, port in enumerate(model.graph.inputs):

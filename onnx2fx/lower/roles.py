@@ -10,7 +10,7 @@ from collections import Counter
 
 from onnx2fx.lower import numbers, tables
 from onnx2fx.lower.uses import Uses, is_quantised
-from onnx2fx.reader.model import Graph
+from onnx2fx.reader.model import Model
 from onnx2fx.reader.stored import Stored
 
 _PARAMETER_NAME = re.compile(
@@ -33,12 +33,17 @@ _LITERAL_NAME = re.compile(
 )
 _MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*(\.\d+)?")
 _PLAIN_NAME = re.compile(r"(?!const|tensor|scalar)[a-z]\w*[a-z]\d*", re.I)
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
+_LARGEST_EPS = 1e-3
 _MIN_REPEATS = 3
 _MAX_COLOURS = 4
 
 
-def mark_learned(graph: Graph) -> None:
-    roles = _Roles(Uses(graph))
+def mark_learned(model: Model) -> None:
+    graph = model.graph
+    # The file's own nodes, which dequantising leaves as they were.
+    calibrated = any(node.op_type in _QUANTISERS for node in model.proto.graph.node)
+    roles = _Roles(Uses(graph), calibrated)
     floats = [
         (name, stored)
         for each in graph.walk()
@@ -62,8 +67,8 @@ def mark_learned(graph: Graph) -> None:
 
 
 class _Roles:
-    def __init__(self, uses: Uses) -> None:
-        self.uses = uses
+    def __init__(self, uses: Uses, calibrated: bool) -> None:
+        self.uses, self.calibrated = uses, calibrated
         self.repeats = Counter[float]()
         self.quantised = any(map(is_quantised, uses.constants.values()))
 
@@ -89,6 +94,8 @@ class _Roles:
         uses = self.uses
         if name not in uses.trainable or not stored.numel:
             return True
+        if name in uses.bounds and self._is_fixed_bound(stored):
+            return True
         if _STATISTIC_NAME.search(stored.name) or uses.scales_integers(name):
             return True
         if self._is_variance(name, stored):
@@ -98,6 +105,14 @@ class _Roles:
         if name.endswith("_scale") and sibling in uses.direct:
             return True
         return self.quantised and bool(_SCALE_NAME.search(stored.name))
+
+    def _is_fixed_bound(self, stored: Stored) -> bool:
+        """Whether calibration or a person set it. PACT and its like learn theirs."""
+        if self.calibrated or self._is_plain(stored):
+            return True
+        values = stored.read()
+        near_one = (values.double().abs() - 1).abs() <= _LARGEST_EPS
+        return bool(near_one.all()) or numbers.is_famous(values)
 
     def _is_variance(self, name: str, stored: Stored) -> bool:
         under_root = stored.numel > 1 and self.uses.is_under_root(name)

@@ -1,7 +1,7 @@
 """What the graph does with each constant, which is evidence of its role."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from onnx import TensorProto
@@ -29,7 +29,7 @@ _WEIGHT_SLOTS: dict[str, tuple[int, ...]] = {
 }
 # Operands that configure an op, or hold statistics: no gradient belongs there.
 _SETTING_SLOTS: dict[str, Container[int]] = {
-    **dict.fromkeys(("Resize", "Upsample", "Clip", "Pad", "Dropout"), (1, 2, 3)),
+    **dict.fromkeys(("Resize", "Upsample", "Pad", "Dropout"), (1, 2, 3)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (1, 2)),
     **dict.fromkeys(("Range", "OneHot"), (0, 1, 2)),
     **dict.fromkeys(("Equal", "Less", "Greater", "Shape"), (0, 1)),
@@ -90,15 +90,25 @@ class Uses:
                 self.data.update(outputs)
             elif not self.sizes.isdisjoint(node.inputs):
                 self.sizes.update(outputs)
-        # The values that enter the data, or leave the graph, in a differentiable way.
-        self.trainable = {port.name for each in graphs for port in each.outputs}
+        outputs = {port.name for each in graphs for port in each.outputs}
+        self.trainable = self._with_gradient(nodes, outputs, _SETTING_SLOTS)
+        unclipped = {**_SETTING_SLOTS, "Clip": (1, 2)}
+        # The values that get a gradient only as the bound of a Clip.
+        self.bounds = self.trainable - self._with_gradient(nodes, outputs, unclipped)
+
+    def _with_gradient(
+        self, nodes: list[Node], outputs: set[str], slots: Mapping[str, Container[int]]
+    ) -> set[str]:
+        """The values that enter the data or the outputs smoothly, by other slots."""
+        found = set(outputs)
         for node in reversed(nodes):
-            passes = not self.trainable.isdisjoint(node.outputs) and _is_smooth(node)
+            passes = not found.isdisjoint(node.outputs) and _is_smooth(node)
             if passes or not self.data.isdisjoint(node.outputs):
-                settings = _SETTING_SLOTS.get(node.op, ())
-                self.trainable.update(
+                settings = slots.get(node.op, ())
+                found.update(
                     name for i, name in enumerate(node.inputs) if i not in settings
                 )
+        return found
 
     def of(self, name: str) -> Iterator[Use]:
         pending, seen = [name], {name}

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
+import onnx2fx
 from tests.support import check, parse, randn
 
 ANGLES = np.arange(32)[:, None] * 1e-4 ** (np.arange(8) / 8)
@@ -63,3 +65,39 @@ def test_a_layer_with_dead_channels_is_no_fourier_basis():
     w = randn(16, 4, 3) * 1e-9
     w[:, 0, 1] = randn(16)
     assert parameters_of("Conv", (1, 4, 9), "712", w) == [w.size]
+
+
+def clipped(nodes, bound, name="act.alpha", **others):
+    text = f"g (float[N, 4] x) => (y) <float zero = {{0}}> {{ {nodes} }}"
+    bounds = {name: np.array(bound, np.float32)}
+    return parse(text.replace("BOUND", f'"{name}"'), **bounds, **others)
+
+
+@pytest.mark.parametrize("name", ["act.alpha", "712"])
+@pytest.mark.parametrize(
+    ("nodes", "gradient"),
+    [
+        ("y = Clip(x, zero, BOUND)", 2),
+        ("y = Clip(x, BOUND)", 2),
+        ("low = Neg(BOUND)  y = Clip(x, low, BOUND)", 1),
+    ],
+)
+def test_a_learned_bound_of_a_clip_trains(nodes, gradient, name):
+    x = np.array([[-9, 1, 7, 8]], np.float32)
+    module = check(clipped(nodes, 5.31287, name), {"x": x})
+    module(torch.from_numpy(x)).sum().backward()
+    assert [p.grad.item() for p in module.parameters()] == [gradient]
+
+
+@pytest.mark.parametrize("bound", [6, 0.35, 1 - 1e-7, 1 - 1e-5, np.log(100), np.pi])
+def test_a_typed_bound_is_fixed(bound):
+    module = onnx2fx.load(clipped("y = Clip(x, zero, BOUND)", bound))
+    assert not module.state_dict()
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_a_calibrated_bound_is_fixed(dequantize):
+    nodes = """c = Clip(x, zero, BOUND)  q = QuantizeLinear(c, step)
+               y = DequantizeLinear(q, step)"""
+    model = clipped(nodes, 5.31287, step=np.array(0.0208348, np.float32))
+    assert not list(onnx2fx.load(model, dequantize=dequantize).parameters())
