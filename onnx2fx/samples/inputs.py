@@ -26,6 +26,7 @@ class Style:
     positive: bool = False  # for a model that takes a logarithm or a root
     padded: bool = False  # the first row of a batch has padding too
     switched: bool = False  # flags and sample rates take their other value
+    largest: int = 1  # of the integers that nothing is known about
 
 
 def make_inputs(
@@ -93,6 +94,8 @@ def _make(
         high = rows or (np.iinfo(dtype).max + 1 if dtype.itemsize == 1 else 2)
         if low and style.switched:
             return np.zeros(shape)
+        if style.largest > 1 and not rows and dtype.itemsize > 1:
+            low, high = 2, style.largest + 1
         values = random.integers(low, high, shape)
         if rows and style.padded and len(shape) == 2:
             values *= _mask(shape, style)  # some models take token 0 for padding

@@ -20,7 +20,7 @@ from onnx2fx.verification.oracle import Feeds, to_torch
 
 
 class ModuleError(Error):
-    """The module under test raised an exception."""
+    """The module under test raised an exception, or broke the rules of a call."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Runner:
     ) -> list[Any]:
         """The outputs, on the CPU."""
         values = {name: _moved(to_torch(x), self.device) for name, x in feeds.items()}
+        passed = dict(values)
         keywords = {
             self.keywords(feeds).get(name, name): values.pop(name)
             for name in self.optional
@@ -59,6 +60,9 @@ class Runner:
             forward = getattr(type(self.module).forward, "__code__", None)
             reason = _explain(error, forward.co_filename if forward else "")
             raise ModuleError(f"the module raised {reason}") from error
+        for name, value in passed.items():
+            if not _is_intact(value, to_torch(feeds[name])):
+                raise ModuleError(f"the module overwrote its input {name!r}")
         results = result if isinstance(result, tuple) else [result]
         return [_moved(each, torch.device("cpu")) for each in results]
 
@@ -72,6 +76,16 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, list | tuple):
         return [_moved(item, device) for item in value]
     return value.detach().to(device) if torch.is_tensor(value) else value
+
+
+def _is_intact(value: Any, original: Any) -> bool:
+    if isinstance(original, list):
+        return len(value) == len(original) and all(map(_is_intact, value, original))
+    if original is None or not original.numel():
+        return True
+    # As bytes, so that NaN equals itself.
+    a, b = (x.detach().cpu().flatten().view(torch.uint8) for x in (value, original))
+    return bool(value.shape == original.shape) and torch.equal(a, b)
 
 
 def usable_device(device: str | torch.device | None) -> torch.device:

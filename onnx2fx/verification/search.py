@@ -10,9 +10,10 @@ import torch
 
 from onnx2fx.errors import Error
 from onnx2fx.reader.defaults import optional_inputs
-from onnx2fx.reader.model import Graph, Port
+from onnx2fx.reader.model import Graph
 from onnx2fx.samples.given import Inputs, known_sizes, read_inputs
 from onnx2fx.samples.inputs import Style, make_inputs
+from onnx2fx.samples.overrides import overrides
 from onnx2fx.samples.sizes import Guess, guesses, resolve, unlike
 from onnx2fx.verification.oracle import Oracle
 from onnx2fx.verification.precision import coarse_values
@@ -24,6 +25,8 @@ _RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
 _LARGEST_HALF_GAIN = (
     16  # onnxruntime computes halves as float32, and so overflows later
 )
+# The first that the model accepts is used. 9**9 still fits in 32 bits.
+_LARGEST_INTEGERS = (9, 3, 2)
 # The inputs that decide how much an operator computes.
 _AMOUNTS = {
     "Loop": slice(2),
@@ -61,7 +64,7 @@ def find_samples(
     samples = [first]
     if len(required) == len(graph.inputs):
         return samples
-    if others := _other_defaults(graph, [p for p in optional if p.name not in given]):
+    for others in overrides(graph, [p.name for p in optional if p.name not in given]):
         changed = replace(search, given={**given, **others})
         found = changed.another([guess], style, first)
         samples += [replace(each, changes_defaults=True) for each in found]
@@ -71,6 +74,13 @@ def find_samples(
     has_branches = any(node.op == "If" for node in graph.all_nodes())
     if has_branches and search.differ(guess, style, switched):
         samples += search.another([guess, *guesses()], switched, first)
+    for largest in () if _trusts_integers(graph) else _LARGEST_INTEGERS:
+        counted = replace(style, largest=largest)
+        if not search.differ(guess, style, counted):
+            break
+        if found := search.another([guess], counted, first):
+            samples += found
+            break
     ranges = _RANGES
     if coarse_values(graph):
         ranges = [each for each in ranges if each.gain <= _LARGEST_HALF_GAIN]
@@ -149,17 +159,15 @@ class _Search:
     def _run(self, guess: Guess, style: Style) -> tuple[Sample, bool]:
         feeds = self._feeds(guess, style)
         expected, fits = self.oracle.outputs_and_fit(feeds)
-        return Sample(feeds, expected, style.gain), fits
+        return Sample(feeds, expected, style.gain * style.largest), fits
 
 
-def _other_defaults(graph: Graph, optional: list[Port]) -> dict[str, Any]:
-    """Only for floats: another integer or flag might not fit the other inputs."""
-    defaults = {port.name: graph.constants[port.name] for port in optional}
-    return {
-        name: (stored.read() * 0.75 + 0.125).numpy()
-        for name, stored in defaults.items()
-        if stored.dtype in (torch.float16, torch.float32, torch.float64)
-    }
+def _trusts_integers(graph: Graph) -> bool:
+    """onnxruntime's fused attention takes any mask or length, without rejecting it."""
+    return any(
+        node.domain == "com.microsoft" and "Attention" in node.op
+        for node in graph.all_nodes()
+    )
 
 
 def _is_worse(value: Any, first: Any) -> bool:

@@ -42,7 +42,13 @@ def verdict(reference: Reference, runner: Runner, find_cause: bool = True) -> Re
         reports.append(report)
         if _is_dequantised(reference) and (not report.ok or _has_limit(reference)):
             break  # other ranges saturate the quantised model
-    report = max(reports, key=lambda each: (not each.ok, each.node_by_node))
+    # A flag that switches dropout on takes nothing from what the other samples showed.
+    telling = [
+        report
+        for report, sample in zip(reports, samples, strict=False)
+        if not (sample.changes_defaults and report.status == "random")
+    ]
+    report = max(telling, key=lambda each: (not each.ok, each.node_by_node))
     try:
         runner.run_with_autograd(samples[0].feeds)
     except ModuleError as error:

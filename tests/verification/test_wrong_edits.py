@@ -1,5 +1,7 @@
 """Wrong edits that one run, held to one scale, doesn't show."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -148,3 +150,66 @@ def test_an_input_with_a_default(tmp_path):
     assert onnx2fx.verify(model, module=path, inputs=given).ok is False
     path.write_text(path.read_text().replace("(self, x):", "(self, x, strength=None):"))
     assert onnx2fx.verify(model, module=path).ok is False
+
+
+def passes_only_unedited(model, folder, line):
+    """`line` goes at the top of the generated `forward`. Gives the edit's report."""
+    path = onnx2fx.convert(model, folder).module_path
+    assert onnx2fx.verify(model, module=path).ok
+    start = r"def forward\(.*?:\n"
+    edited = re.sub(start, rf"\g<0>        {line}\n", path.read_text(), flags=re.S)
+    path.write_text(edited)
+    report = onnx2fx.verify(model, module=path)
+    assert report.ok is False
+    return report
+
+
+@pytest.mark.parametrize(
+    ("port", "nodes", "default"),
+    [
+        ("bool[N, 4] k", "y = Where(k, x, zero)", np.ones((1, 4), bool)),
+        ("int64[1] k", "y, i = TopK(x, k)", np.array([1])),
+        ("int64[1] k", "y, i = TopK(x, k)", np.array([4])),
+        ("int64 k", "y = Gather<axis=1>(x, k)", np.array(0)),
+    ],
+    ids=["mask", "least count", "greatest count", "index"],
+)
+def test_an_ignored_default_that_is_no_float(tmp_path, port, nodes, default):
+    text = f"g (float[N, 4] x, {port}) => (y) <float zero = {{0}}> {{ {nodes} }}"
+    report = passes_only_unedited(parse(text, k=default), tmp_path, "k = None")
+    assert "k" in report.inputs
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "f = Cast<to=1>(t)  y = Mul(x, f)",
+        "y = GatherElements(x, t)",  # onnxruntime rejects an index over 3
+    ],
+    ids=["factor", "index"],
+)
+def test_integers_over_one(tmp_path, nodes):
+    model = parse(f"g (float[4] x, int64[4] t) => (y) {{ {nodes} }}")
+    report = passes_only_unedited(model, tmp_path, "t = t.clamp(max=1)")
+    assert "times the usual range" in str(report)
+
+
+def test_an_overwritten_input(tmp_path):
+    model = parse("g (float[N, 4] x) => (y) { y = Relu(x) }")
+    report = passes_only_unedited(model, tmp_path, "x.relu_()")
+    assert report.notes == ["the module overwrote its input 'x'"]
+
+
+@pytest.mark.parametrize(
+    ("port", "nodes", "default"),
+    [
+        ("bool k", "y = Dropout(x, half, k)", np.array(False)),
+        ("int64[2] k", "y = Reshape(x, k)", np.array([-1, 2])),
+        ("int64[1] k", "y = ReduceSum(x, k)", np.array([0])),
+        ("int64 k", "n = Cast<to=7>(x)  y = Div(n, k)", np.array(1)),
+    ],
+    ids=["training mode", "shape", "axis", "divisor"],
+)
+def test_other_values_of_a_default_raise_no_false_alarm(port, nodes, default):
+    text = f"g (float[N, 4] x, {port}) => (y) <float half = {{0.5}}> {{ {nodes} }}"
+    assert onnx2fx.verify(parse(text, k=default)).ok
