@@ -21,9 +21,9 @@ _LAYERS = re.compile(r".*(Conv|Gemm|MatMul|Norm|QuantizeLinear|QLinear).*|PRelu"
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _RECURRENT_WEIGHTS = (1, 2, 3, 7)
 _VIEWS = ("Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze")
-# A path of attributes, a counter, or a weight's usual name.
+# A scope, a counter, or a weight's usual name.
 _EXPORTED_NAME = re.compile(
-    r"[./]|::|^_|^\d+$|^(const|val|ortshared)|(weight|bias|kernel)s?[_\d]*$", re.I
+    r"/|::|^_|^\d+$|^(const|val|ortshared)|(weight|bias|kernel)s?[_\d]*$", re.I
 )
 
 
@@ -45,6 +45,8 @@ def optional_inputs(model: Model) -> list[Port]:
     # Whatever lists weights lists its other tensors too. A lone number that has a
     # name of someone's choosing is still a setting.
     lists_all = bool(weights or exported)
+    if lists_all:  # alone, these might be a `prompt` or a `past.0`
+        weights |= {name for name in listed if "." in name or uses.is_bias(name)}
     return [
         read_port(name, declared)
         for name, declared in listed.items()
@@ -83,6 +85,15 @@ class _Uses:
     def is_weight(self, name: str) -> bool:
         return any(self._takes_weight(name, *use) for use in self._past_views(name))
 
+    def is_bias(self, name: str) -> bool:
+        """Whether it is an array that is added to a layer's result."""
+        return bool(self.constants[name].shape) and any(
+            _LAYERS.fullmatch(self.makers.get(other, ""))
+            for node, _ in self._past_views(name)
+            if node.op == "Add"
+            for other in node.inputs
+        )
+
     def _past_views(self, name: str) -> Iterator[tuple[Node, int]]:
         pending, seen = [name], {name}
         while pending:
@@ -96,10 +107,6 @@ class _Uses:
     def _takes_weight(self, name: str, node: Node, slot: int) -> bool:
         if node.op in _RECURRENT:
             return slot in _RECURRENT_WEIGHTS
-        is_array = bool(self.constants[name].shape)
-        if node.op == "Add":  # a layer's bias
-            makers = (self.makers.get(other, "") for other in node.inputs)
-            return is_array and any(map(_LAYERS.fullmatch, makers))
         if node.op in ("Gather", "DequantizeLinear") and not slot:
             return len(self.constants[name].shape) > 1
         return slot > 0 and bool(_LAYERS.fullmatch(node.op))

@@ -157,3 +157,28 @@ def test_inspect_shows_metadata_and_defaults(described, tmp_path, capsys):
     assert "\u202e" not in text
     main(["inspect", str(path), "--json"])
     assert json.loads(capsys.readouterr().out)["metadata"] == METADATA
+
+
+@pytest.mark.parametrize(
+    ("name", "keyword", "node"),
+    [("prompt", "prompt", "Add"), ("past.0", "past_0", "Concat<axis=0>")],
+)
+@pytest.mark.parametrize("layer", ["MatMul(x, w)", "Relu(x)"])
+def test_a_default_in_a_file_that_lists_no_weight(name, keyword, node, layer):
+    text = f"""g (float[N, 2] x, float[M, 2] "{name}") => (y) {{
+        h = {layer}  y = {node}("{name}", h)
+    }}"""
+    model = parse(text, w=randn(2, 2), **{name: randn(1, 2)})
+    module, x, other = onnx2fx.load(model), randn(3, 2), randn(3, 2, seed=1)
+    assert_same(module(to_torch(x)), run_onnxruntime(model, {"x": x}))
+    assert_same(
+        module(to_torch(x), **{keyword: to_torch(other)}),
+        run_onnxruntime(model, {"x": x, name: other}),
+    )
+
+
+def test_a_listed_bias_is_no_keyword_if_its_name_says_so():
+    text = """g (float[N, 2] x, float[2] "fc.bias") => (y) {
+        h = MatMul(x, w)  y = Add(h, "fc.bias")
+    }"""
+    assert keywords_of(parse(text, w=randn(2, 2), **{"fc.bias": randn(2)})) == []
