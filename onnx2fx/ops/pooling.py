@@ -57,7 +57,7 @@ def max_pool(
     if window.count not in _MAX:
         y = _windows(window.pad(x, -math.inf), window).amax(dim=-1)
     else:
-        options = _native_padding(window)
+        options = _native_padding(window, ceil_mode)
         x = window.pad(x, -math.inf) if options is None else x
         dilation = settings(dilation=(compact(window.dilations), 1))
         y = _pool(_MAX, x, window, **(options or {}), **dilation)
@@ -80,7 +80,7 @@ def average_pool(
     window = given.rounded_up() if ceil_mode and auto_pad not in SAME else given
     window = given if window.positions == given.positions else window
     shape = _pooled_shape(x, window)
-    options = _native_padding(window) if _torch_averages(x, window) else None
+    options = _native_padding(window, ceil_mode) if _torch_averages(x, window) else None
     if options is not None and (given.begins == given.ends or not count_include_pad):
         if any(window.begins) and not count_include_pad:
             options["count_include_pad"] = False
@@ -148,13 +148,19 @@ def _window(
     return window
 
 
-def _native_padding(window: Window) -> dict[str, Any] | None:
-    """The settings with which torch's own pools place exactly these windows."""
+def _native_padding(window: Window, asks_ceil: int) -> dict[str, Any] | None:
+    """The settings with which torch's own pools place exactly these windows.
+
+    Where either mode suits the declared size, the model's own suits other sizes too.
+    """
     halves = zip(window.begins, window.kernel, strict=True)
     if window.same or any(begin > size // 2 for begin, size in halves):
         return None
     even = replace(window, ends=window.begins)
-    for ceil_mode, candidate in ((False, even), (True, even.rounded_up())):
+    modes = [(False, even), (True, even.rounded_up())]
+    if asks_ceil and max(window.strides) > 1:
+        modes.reverse()
+    for ceil_mode, candidate in modes:
         if candidate.positions == window.positions:
             return settings(
                 padding=(compact(window.begins), 0), ceil_mode=(ceil_mode, False)

@@ -30,6 +30,7 @@ class History:
     def __init__(self, program: Program) -> None:
         self.graph = program.graph
         self.outputs = {port.name for port in program.model.graph.outputs}
+        self._inputs = {port.name for port in program.model.graph.inputs}
         needed = {p.name for each in program.model.graph.walk() for p in each.outputs}
         self.steps: list[Step] = []
         self.users: defaultdict[str, list[Step]] = defaultdict(list)
@@ -60,6 +61,22 @@ class History:
                     continue
                 pending += set(step.node.outputs) - seen
                 seen.update(step.node.outputs)
+
+    def sole_results(self, start: Step) -> list[Shape] | None:
+        """The shapes of the outputs that follow from a step; None if other data joins
+        it on the way."""
+        own, other, shapes = set(start.node.outputs), set(self._inputs), []
+        for step in self.steps:
+            node = step.node
+            if step is start or not own.isdisjoint(node.inputs):
+                if step is not start and not other.isdisjoint(node.inputs):
+                    return None
+                own.update(filter(None, node.outputs))
+                named = zip(node.outputs, step.outputs, strict=False)
+                shapes += [shape_of(y) for name, y in named if name in self.outputs]
+            elif not other.isdisjoint(node.inputs):
+                other.update(filter(None, node.outputs))
+        return shapes
 
 
 def is_elementwise(step: Step) -> bool:

@@ -20,6 +20,8 @@ _MAKE_TABLES = {
     "Resize": 1,
     "Reshape": 1,
 }
+# A table's size needn't agree with anything in the operands from this position on.
+_TAKE_ANY_TABLE = {"Concat": 0, "Gather": 1, "GatherElements": 1, "GatherND": 1}
 _TAKE_SHAPES = ("Reshape", "Expand", "Split")
 _MAX_LISTED = 64
 
@@ -53,7 +55,9 @@ class Numbers:
         sized = node.op in _MAKE_TABLES and any(
             map(any, given[_MAKE_TABLES[node.op] :])
         )
-        if sized or not self.tables.isdisjoint(node.inputs):
+        if node.op.startswith("Reduce") and set(shape_of(step.outputs[0])) <= {1}:
+            labels = [everything]  # a number again, such as a table's sum
+        elif sized or not self.tables.isdisjoint(node.inputs):
             self.tables.update(node.outputs)
             labels = [everything]
         elif node.op == "Concat":
@@ -72,7 +76,8 @@ class Numbers:
         op = step.node.op
         for slot, name in enumerate(step.node.inputs):
             labels = self.labels.get(name, [])
-            if name in self.tables or (slot and op in _TAKE_SHAPES):
+            meets = name in self.tables and slot < _TAKE_ANY_TABLE.get(op, math.inf)
+            if meets or (slot and op in _TAKE_SHAPES):
                 continue
             if op == "Resize":
                 call = self.history.call(step, "interpolate")

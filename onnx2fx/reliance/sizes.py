@@ -20,6 +20,7 @@ from onnx2fx.reliance.sites import Labels, Site
 
 _TO_THE_END = 2**20  # a slice's end of at least this is no particular size
 _LAST_AXIS_OPS = ("MatMul", "Gemm", "Softmax", "LogSoftmax")
+_NATIVE_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
 
 
 Rule = Callable[[Site], Labels]
@@ -128,11 +129,26 @@ def _window(site: Site) -> Labels:
         slack = stride - 1
         if not mode.startswith("SAME"):
             slack *= attributes.get("ceil_mode", 0)
-            slack += pads[axis] + pads[count + axis] - span + stride
+            begin, end = pads[axis], pads[count + axis]
+            strided = "Pool" in op and stride > 1 and dims.static(site.before[2:])
+            if strided and not _pools_alike(site, end - begin + slack, stride):
+                site.ledger.rely_on_remainder(label, stride)
+            slack += begin + end - span + stride
         elif min(span, stride) > 1 and dims.static(site.before[2:]):
             site.ledger.rely_on_remainder(label, stride)
         labels.append(_windowed(label, slack, stride))
     return labels
+
+
+def _pools_alike(site: Site, overhang: int, stride: int) -> bool:
+    """Whether the call has the model's windows at any size. Torch pads both ends
+    alike, and `overhang` is how much further the model's windows reach at the end."""
+    call = site.history.call(site.step, *_NATIVE_POOLS)
+    if call is None or site.history.call(site.step, "pad"):
+        # The pads are spelled out, but an average leaves out an overhang it lacks.
+        is_average = site.step.node.op == "AveragePool"
+        return not (is_average and site.attributes.get("ceil_mode"))
+    return overhang == (stride - 1 if call.kwargs.get("ceil_mode") else 0)
 
 
 @_rule("ConvTranspose")
@@ -179,9 +195,17 @@ def _resize(site: Site) -> Labels:
         return _global_pool(site) if channels_first else _alike(site, site.after)
     # Growing by a whole scale is what was meant at any size, as in a decoder.
     grows = dims.lowest(dims.sub(dims.product(site.after), dims.product(site.before)))
-    if asks_size and grows <= 0 and not site.reads_sizes:
+    if asks_size and not site.reads_sizes and (grows <= 0 or _hides_its_size(site)):
         site.ledger.rely(space)
     return _scaled(site)
+
+
+def _hides_its_size(site: Site) -> bool:
+    """Whether an image is pooled away, with no skip connection to agree with."""
+    results = site.history.sole_results(site.step)
+    return results is not None and all(
+        len(shape) < len(site.after) or set(shape[2:]) == {1} for shape in results
+    )
 
 
 @_rule("Transpose")

@@ -33,6 +33,7 @@ CONSTANTS = {
     "third": np.array([1, 1, 1 / 3, 1 / 3], np.float32),
     "double": np.array([1, 1, 2, 2], np.float32),
     "image": np.array([1, 3, 4, 4]),
+    "twice": np.array([1, 3, 8, 8]),
     "flat": np.array([1, -1]),
     "rows": np.array([-1, 4]),
     "mixing": np.array([1, -1, 4]),
@@ -110,6 +111,66 @@ CASES = {
         [(2, 3, 6, 6)],
         [(1, 3, 9, 9)],
     ),
+    "grown_and_pooled": (
+        "float[1, 3, 4, 4]",
+        """r = Resize<mode="linear">(x, "", "", twice)  a = Relu(r)  b = Add(a, r)
+           y = GlobalAveragePool(b)""",
+        [],
+        [(1, 3, 7, 7)],
+    ),
+    **{
+        f"{pool}_rounds_up": (
+            "float[1, 3, 8, 8]",
+            f"y = {pool}<kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1>(x)",
+            [(1, 3, 9, 9), (2, 3, 6, 7)],
+            [],
+        )
+        for pool in ("MaxPool", "AveragePool", "LpPool")
+    },
+    "pool_padded_at_the_end": (
+        "float[1, 3, 8, 8]",
+        "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[0, 0, 1, 1]>(x)",
+        [(1, 3, 9, 10)],
+        [],
+    ),
+    "pool_padded_at_the_start": (
+        "float[1, 3, 8, 8]",
+        "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 0, 0]>(x)",
+        [(1, 3, 6, 10)],
+        [(1, 3, 9, 8)],
+    ),
+    "average_with_no_overhang": (
+        "float[1, 3, 8, 8]",
+        """y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[0, 0, 1, 1],
+                           ceil_mode=1, count_include_pad=1>(x)""",
+        [(1, 3, 6, 10)],
+        [(1, 3, 9, 8)],
+    ),
+    "filled_and_joined": (
+        "float[1, 4]",
+        "s = Shape(x)  z = ConstantOfShape(s)  y = Concat<axis=1>(x, z)",
+        [],
+        [(1, 6)],
+    ),
+    "counted_indices": (
+        "float[2, 4]",
+        """s = Shape(x)  n = Gather(s, one)  m = Sub(n, one)  i = Range(zero, m, one)
+           y = Gather<axis=1>(x, i)""",
+        [(3, 4)],
+        [(2, 6)],
+    ),
+    "filled_and_summed": (
+        "float[2, 4]",
+        """s = Shape(x)  e = Expand(middle, s)  t = ReduceSum(e)  y = Div(x, t)""",
+        [],
+        [(2, 6)],
+    ),
+    "one_item_as_two_rows": (
+        "float[1, 2, 2]",
+        "r = Reshape(x, rows)  y = MatMul(r, fc)",
+        [(3, 2, 2), (1, 4, 1)],
+        [(1, 4, 2)],
+    ),
     "first_item": ("float[1, 4]", "y = Gather(x, zero)", [(1, 6)], [(2, 4)]),
     "own_minimum": (
         "float[1, 4]",
@@ -166,6 +227,18 @@ def test_an_image_without_a_batch_axis_passes():
     declared, nodes, _, _ = CASES["same_padding"]
     module, x = onnx2fx.load(build(f"{declared} x", nodes)), torch.randn(3, 4, 6)
     assert_same(module(x), [module(x[None])[0]])
+
+
+def test_a_head_works_on_the_last_of_more_axes():
+    head = build("float[N, 4] x", "h = MatMul(x, fc)  y = Softmax<axis=1>(h)")
+    x = randn(2, 3, 4)
+    (rows,) = run_onnxruntime(head, {"x": x.reshape(6, 4)})
+    assert_same(onnx2fx.load(head)(to_torch(x)), [rows.reshape(2, 3, 5)])
+
+
+def test_a_decoder_grows_with_its_input():
+    decoder = build("float[1, 3, 4, 4] x", 'y = Resize(x, "", "", twice)')
+    assert onnx2fx.load(decoder)(torch.randn(1, 3, 7, 7)).shape == (1, 3, 14, 14)
 
 
 def test_what_torch_refuses_is_not_checked():
