@@ -90,11 +90,11 @@ class Uses:
                 self.data.update(outputs)
             elif not self.sizes.isdisjoint(node.inputs):
                 self.sizes.update(outputs)
-        outputs = {port.name for each in graphs for port in each.outputs}
-        self.trainable = self._with_gradient(nodes, outputs, _SETTING_SLOTS)
+        results = {port.name for each in graphs for port in each.outputs}
+        self.trainable = self._with_gradient(nodes, results, _SETTING_SLOTS)
         unclipped = {**_SETTING_SLOTS, "Clip": (1, 2)}
         # The values that get a gradient only as the bound of a Clip.
-        self.bounds = self.trainable - self._with_gradient(nodes, outputs, unclipped)
+        self.bounds = self.trainable - self._with_gradient(nodes, results, unclipped)
 
     def _with_gradient(
         self, nodes: list[Node], outputs: set[str], slots: Mapping[str, Container[int]]
