@@ -42,21 +42,21 @@ def build(name: str) -> None:
 def require_signal(folder: Path, feed: dict[str, np.ndarray]) -> None:
     """Random weights can make an output constant, and a check on it worthless."""
     runner = oracle(folder)
-    name, first = next(iter(feed.items()))
     ports = [port.name for port in runner.get_outputs()]
     unmoved = dict(zip(ports, outputs(runner, feed), strict=True))
     for port, plain in unmoved.items():
         if not plain.size or not np.isfinite(plain).all():
             raise ValueError(f"output {port} is empty or not finite")
     # Each axis in turn, since a model may ignore the order along one.
-    for axis in reversed(range(first.ndim)):
-        mirrored = outputs(runner, {**feed, name: np.flip(first, axis).copy()})
+    axes = [(name, axis) for name in feed for axis in reversed(range(feed[name].ndim))]
+    for name, axis in axes:
+        mirrored = outputs(runner, {**feed, name: np.flip(feed[name], axis).copy()})
         for port, moved in zip(ports, mirrored, strict=True):
             if port in unmoved and distance(unmoved[port], moved) >= 1e-3:
                 del unmoved[port]
         if not unmoved:
             return
-    raise ValueError(f"output {next(iter(unmoved))} hardly depends on input {name}")
+    raise ValueError(f"output {next(iter(unmoved))} hardly depends on the inputs")
 
 
 if __name__ == "__main__":

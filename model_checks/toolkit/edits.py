@@ -85,6 +85,16 @@ def sigmoid_as_exp(source, path):
     _respell(source, path, "Sigmoid", spelled)
 
 
+def without_int8_rounding(source, path):
+    """With an `accuracy_level`, MatMulNBits may round its input. Weights are shared."""
+    model = onnx.load(source, load_external_data=False)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    onnx.save(model, path)
+
+
 def _respell(source, path, op, spelled):
     """Put `spelled(input, output, one)` in the place of each float32 node of a type."""
     model, one, nodes = onnx.load(source), "float32_one", []

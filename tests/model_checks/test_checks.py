@@ -120,7 +120,7 @@ def test_an_output_must_depend_on_the_input(tmp_path):
         require_signal(tmp_path, {"x": randn(3, 4)})
 
     require("y = ReduceMax<axes=[1]>(x)")
-    with pytest.raises(ValueError, match="y hardly depends on input x"):
+    with pytest.raises(ValueError, match="y hardly depends on the inputs"):
         require("y = Sub(x, x)")
 
 

@@ -1,0 +1,180 @@
+"""Language models as people download them: from Optimum, genai and the optimisers."""
+
+import functools
+import runpy
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+
+import onnx
+import torch
+
+from model_checks.comparisons import Comparison, largest_error
+from model_checks.registry import Origin, check
+from model_checks.toolkit.caches import decoder_feeds
+from model_checks.toolkit.edits import without_int8_rounding
+from model_checks.toolkit.fetch import package_dir, pretrained
+from model_checks.toolkit.runtime import saved_feeds
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
+
+OPTIMUM = Origin(
+    "Optimum",
+    "random",
+    "reduced",
+    "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.55.4 tokenizers==0.21.4"
+    " huggingface_hub==0.36.2",
+)
+GENAI = Origin("onnxruntime-genai", "random", "reduced", "onnxruntime-genai==0.18.0")
+TOOLS = Origin("Optimum, onnxruntime's tools", "random", "reduced")
+OPTIMISER = Origin("Xenova/all-MiniLM-L6-v2, onnxruntime's optimiser", "published")
+
+DECODER = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+GPT2 = {"vocab_size": 1024, "n_embd": 64, "n_layer": 6, "n_head": 4, "n_positions": 128}
+T5 = {"vocab_size": 1024, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 4}
+T5 |= {"num_heads": 4, "decoder_start_token_id": 0}
+LFM2 = DECODER | {"layer_types": ["conv", "conv", "full_attention"] * 2}
+
+# onnxruntime's CPU kernels widen float16 to float32, so it rounds less often.
+HALF = Comparison(largest_error, 1e-2, "float16, and node by node", node_by_node=True)
+QUANTISED = Comparison(largest_error, 0.08, "and node by node", node_by_node=True)
+
+
+def _of(repo, origin):
+    source = f"{repo}, {origin.source}"
+    return replace(origin, source=source, weights="pretrained", size="full")
+
+
+def _save_source(folder, repo=None, kind=None, config=None):
+    """A pretrained model, or a random one whose norms and biases all differ."""
+    import transformers as tf
+
+    config = pretrained(tf.AutoConfig, repo) if repo else getattr(tf, kind)(**config)
+    if config.model_type == "whisper":
+        auto = tf.AutoModelForSpeechSeq2Seq
+    elif config.is_encoder_decoder:
+        auto = tf.AutoModelForSeq2SeqLM
+    else:
+        auto = tf.AutoModelForCausalLM
+    net = pretrained(auto, repo).float() if repo else auto.from_config(config)
+    for parameter in () if repo else net.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.03)
+    net.save_pretrained(folder)
+    return config
+
+
+@check("llama", OPTIMUM, kind="LlamaConfig", config=DECODER)
+@check("gpt2", OPTIMUM, kind="GPT2Config", config=GPT2)
+@check("t5_merged", OPTIMUM, task="text2text-generation", kind="T5Config", config=T5)
+@check("smollm2_optimum", _of(SMOLLM, OPTIMUM), repo=SMOLLM)
+@check(
+    "whisper_merged",
+    _of(WHISPER, OPTIMUM),
+    task="automatic-speech-recognition",
+    repo=WHISPER,
+)
+def optimum(path, task="text-generation", **model):
+    """An encoder-decoder's split files stay in `export/`."""
+    torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
+    sys.modules["kernels"] = None  # optional, and it needs a newer huggingface_hub
+    from optimum.exporters.onnx import main_export
+
+    export = path.with_name("export")
+    with tempfile.TemporaryDirectory() as source:
+        merged = _save_source(source, **model).is_encoder_decoder
+        main_export(source, export, task=f"{task}-with-past", do_validation=False)
+    shutil.move(export / ("decoder_model_merged.onnx" if merged else path.name), path)
+    return decoder_feeds(path)
+
+
+@check("llama_genai", GENAI, precision="fp32", kind="LlamaConfig", config=DECODER)
+@check("qwen3_genai_int4", GENAI, precision="int4", kind="Qwen3Config", config=DECODER)
+@check(
+    "mistral_genai_int4",
+    GENAI,
+    precision="int4",
+    kind="MistralConfig",
+    config=DECODER | {"sliding_window": 16},
+)
+@check("lfm2_genai", GENAI, precision="fp32", kind="Lfm2Config", config=LFM2)
+@check("smollm2_genai", _of(SMOLLM, GENAI), precision="fp32", repo=SMOLLM)
+@check("smollm2_genai_int4", _of(SMOLLM, GENAI), precision="int4", repo=SMOLLM)
+def genai(path, precision, **model):
+    """The model builder, with its defaults."""
+    import transformers as tf
+    from tokenizers import Tokenizer, models
+
+    builder = package_dir("onnxruntime_genai") / "models" / "builder.py"
+    sys.path.insert(0, str(builder.parent))
+    with tempfile.TemporaryDirectory() as source:
+        config = _save_source(source, **model)
+        words = models.WordLevel({str(i): i for i in range(1024)}, unk_token="0")
+        tf.PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer(words), bos_token="1", eos_token="2"
+        ).save_pretrained(source)
+        sys.argv = ["builder", "-i", source, "-o", str(path.parent), "-e", "cpu"]
+        sys.argv += ["-p", precision, "-c", f"{source}/cache"]
+        runpy.run_path(str(builder), run_name="__main__")
+    if precision == "int4":
+        without_int8_rounding(path, path.with_name("oracle.onnx"))
+    return decoder_feeds(path, config.head_dim)
+
+
+@check("llama_fp16", TOOLS, compare=HALF, base="llama")
+@check("minilm_fused_fp16", OPTIMISER, compare=HALF, base="minilm_fused")
+def halved(path, base):
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(base / "model.onnx"))
+    model.convert_float_to_float16(keep_io_types=True)
+    model.save_model_to_file(str(path))
+    return saved_feeds(base)
+
+
+@check("llama_q4", TOOLS, base="llama")
+@check("llama_bnb4", TOOLS, base="llama", bnb=True)
+def four_bits(path, base, bnb=False):
+    from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = onnx.load(base / "model.onnx")
+    if bnb:
+        quantiser = MatMulBnb4Quantizer(model, MatMulBnb4Quantizer.NF4, 64)
+    else:
+        quantiser = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
+    quantiser.process()
+    quantiser.model.save_model_to_file(str(path))
+    return saved_feeds(base)
+
+
+@check("minilm_fused", OPTIMISER, base="minilm")
+def minilm_fused(path, base):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = optimize_model(str(base / "model.onnx"), "bert", 12, 384, opt_level=2)
+    model.save_model_to_file(str(path))
+    return saved_feeds(base)
+
+
+@check("minilm_fused_quantized", OPTIMISER, compare=QUANTISED, base="minilm_fused")
+def minilm_fused_quantized(path, base):
+    from onnxruntime.quantization import quantize_dynamic
+
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(base / "model.onnx", path, extra_options=options)
+    return saved_feeds(base)
