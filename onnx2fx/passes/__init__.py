@@ -34,6 +34,7 @@ from onnx2fx.passes.simplify import (
     elementwise,
     indexing,
     joins,
+    masks,
     ranges,
     reductions,
     views,
@@ -61,7 +62,13 @@ FUSE = Rules(
     SIMPLIFY,
 )
 FUSE_LATER = Rules(
-    biases.RULES, norms.LATER, attention.RULES, indexing.LATER, views.LATER, FUSE
+    biases.RULES,
+    norms.LATER,
+    attention.RULES,
+    masks.RULES,
+    indexing.LATER,
+    views.LATER,
+    FUSE,
 )
 FINISH = Rules(
     linear.LEFTOVERS, elementwise.LATER, ranges.LATER, joins.LATER, windows.LATER
