@@ -141,13 +141,25 @@ def requantize(sums: Tensor, factor: Tensor, zero_point: Tensor) -> Tensor:
     return saturate_to(steps, zero_point.dtype)
 
 
+def with_gradient_of(smooth: Tensor, rounded: Tensor) -> Tensor:
+    """`rounded`, through which gradients pass as if it were `smooth`."""
+    return rounded + (smooth - smooth.detach())
+
+
+def float_conv(x: Tensor, weight: Tensor, window: dict[str, Any]) -> Tensor:
+    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](x, weight, **window)
+
+
 def dynamic_linear(
     x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None = None
 ) -> Tensor:
     """Quantise `x`, and multiply it by 8-bit weights of shape (inputs, outputs)."""
-    codes, x_scale, x_zero = dynamic_quantize(x)
-    sums = integer_matmul(codes, weight, x_zero, zero_point)
-    return (sums * (x_scale * scale.float())).to(x.dtype)
+    codes, x_scale, x_zero = dynamic_quantize(x.detach())
+    y = integer_matmul(codes, weight, x_zero, zero_point) * (x_scale * scale.float())
+    if x.requires_grad:
+        steps = weight.float() if zero_point is None else weight.float() - zero_point
+        y = with_gradient_of(x.float() @ steps * scale, y)
+    return y.to(x.dtype)
 
 
 def dynamic_conv(
@@ -159,10 +171,16 @@ def dynamic_conv(
     **settings: Any,
 ) -> Tensor:
     """Quantise `x` and the bias, and convolve with 8-bit weights."""
-    codes, x_scale, x_zero = dynamic_quantize(x)
+    codes, x_scale, x_zero = dynamic_quantize(x.detach())
     sums = integer_conv(codes, weight, x_zero, zero_point, **settings)
     step = x_scale * scale.float()
-    if bias is not None:
-        steps = (bias.float() / step).floor().int()
-        sums = sums + steps.reshape(-1, *[1] * (x.ndim - 2))
-    return (sums * step).to(x.dtype)
+    if bias is None:
+        y = sums * step
+    else:
+        bias = bias.float().reshape(-1, *[1] * (x.ndim - 2))
+        y = with_gradient_of(bias, (sums + (bias / step).floor().int()) * step)
+    if x.requires_grad:
+        zero = 0 if zero_point is None else spread_over(zero_point, weight, 0, 0)
+        smooth = float_conv(x.float(), weight.float() - zero, settings)
+        y = with_gradient_of(smooth * scale, y)
+    return y.to(x.dtype)

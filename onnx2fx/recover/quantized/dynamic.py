@@ -26,7 +26,8 @@ from onnx2fx.recover.quantized.tensors import (
     stored_operands,
     twin,
 )
-from onnx2fx.runtime import quantized_layers as layers
+from onnx2fx.runtime import dynamic_layers as layers
+from onnx2fx.runtime.packed_layers import PackedLinear
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: layers.DynamicLinear,
@@ -156,7 +157,7 @@ def _packed(node: fx.Node) -> _Call | None:
     arguments |= {"bits": bits, "block_size": block_size, "symmetric": not zero}
     if scale.dtype != torch.float32:
         arguments["dtype"] = scale.dtype
-    layer = Layer(layers.PackedLinear, arguments, tensors)
+    layer = Layer(PackedLinear, arguments, tensors)
     return _Call(node, layer, packed, unpacking, bias, (rows,))
 
 

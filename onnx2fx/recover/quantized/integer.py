@@ -14,7 +14,7 @@ from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.quantized.activations import Activations, float_call, on_floats
 from onnx2fx.recover.quantized.tensors import BYTES, Codes, Grid, own_copy, twin
-from onnx2fx.runtime import quantized_layers as layers
+from onnx2fx.runtime import integer_layers as layers
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: layers.IntegerLinear,

@@ -26,6 +26,7 @@ from onnx2fx.recover.quantized.activations import Activations
 from onnx2fx.recover.quantized.integer import make_integer_layer
 from onnx2fx.recover.quantized.tensors import Codes, own_copy, readers, twin
 from onnx2fx.runtime import quantized_layers as layers
+from onnx2fx.runtime.integer_layers import IntegerDense, IntegerLinear
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: layers.QuantizedLinear,
@@ -36,7 +37,7 @@ _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
 }
 _WITH_LATE_BIAS: dict[type[nn.Module], type[nn.Module]] = {
     layers.QuantizedLinear: layers.QuantizedDense,
-    layers.IntegerLinear: layers.IntegerDense,
+    IntegerLinear: IntegerDense,
 }
 
 
