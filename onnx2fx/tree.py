@@ -1,7 +1,7 @@
 """The modules that a conversion recovers, as `inspect --tree` shows them."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -80,7 +80,7 @@ def _in_order_of_use(module: Module) -> list[str]:
     return [name for name in names if name in module.members and not name.isdigit()]
 
 
-def _form(member: Member) -> Hashable:
+def _form(member: Member) -> object:
     """Equal for the members that one constructor call would build."""
     if isinstance(member, Stored):
         return member.shape, member.dtype, member.learned

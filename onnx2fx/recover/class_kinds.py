@@ -13,6 +13,7 @@ from onnx2fx.recover import roles
 from onnx2fx.recover.anatomy import Anatomy, onward, streams
 from onnx2fx.recover.blocks import steps
 from onnx2fx.recover.blocks.steps import Kernel
+from onnx2fx.recover.roles import is_norm
 
 PLAIN_KINDS = ("Block", "ConvStack")  # these say little
 _LETTERS = {Kernel.POINTWISE: "P", Kernel.DEPTHWISE: "D", Kernel.SPATIAL: "S"}
@@ -42,7 +43,7 @@ class Contents(Anatomy):
         self.attentions = list(filter(steps.attends, self.steps))
         self.form = "".join(_LETTERS.get(self.kernels[n], "?") for n in self.main)
         self.convolves = any("conv" in kind for kind in self.calls)
-        self.norms = sum(map(steps.normalises, self.steps))
+        self.norms = sum(map(is_norm, self.steps))
         self.upsamples = any(map(steps.upsamples, self.steps))
         self.pools = sum("pool" in roles.kind(node) for node in self.steps)
         self.joins = [node for node in self.steps if has(node, Trait.JOIN)]
@@ -140,7 +141,7 @@ class Contents(Anatomy):
 
     @property
     def _is_preactivated(self) -> bool:
-        return any(steps.normalises(n) and not self.depth[n] for n in self.steps)
+        return any(is_norm(n) and not self.depth[n] for n in self.steps)
 
     def _convolution(self) -> str:
         if self.outputs[1:]:

@@ -25,7 +25,6 @@ from onnx2fx.recover.blocks.steps import (
     Kernel,
     activates,
     kernel_of,
-    normalises,
     upsamples,
 )
 from onnx2fx.recover.paths import atom, innermost, original_path
@@ -75,7 +74,7 @@ def layer_roles(graph: fx.Graph, unnamed: list[fx.Node]) -> dict[fx.Node, str]:
     names = {}
     for node in unnamed:
         names[node] = found.get(node) or _plain_name(node)
-        follows = (normalises(node) or activates(node)) and _kernel_before(node)
+        follows = (roles.is_norm(node) or activates(node)) and _kernel_before(node)
         if follows in wanted and follows in found and "conv" in roles.kind(follows):
             names[node] = f"{found[follows]}_{names[node]}"
     return names
@@ -89,7 +88,7 @@ def _plain_name(node: fx.Node) -> str:
 def _kernel_before(node: fx.Node) -> Any:
     """In the same module, with nothing but a norm in between."""
     before = next(iter(streams(node)), None)
-    if before and activates(node) and normalises(before):
+    if before and activates(node) and roles.is_norm(before):
         before = next(iter(streams(before)), None)
     return before if before and notes(before).scope == notes(node).scope else None
 
@@ -135,7 +134,7 @@ def _projection(node: Any, anatomy: Anatomy) -> fx.Node | None:
     while node in anatomy.depth and node not in anatomy.kernels and streams(node):
         if has(node, Trait.ATTENTION) or len(takers(node)) > 3:
             return None
-        if normalises(node) and len(takers(node)) > 1:
+        if roles.is_norm(node) and len(takers(node)) > 1:
             return None
         operands = streams(node)
         if len(operands) > 1 and op_name(node) == "add" and len(takers(node)) > 1:

@@ -1,7 +1,5 @@
 """Makes the layers of a dense block alike."""
 
-from collections.abc import Hashable
-
 from torch import fx
 
 from onnx2fx.ir.nodes import all_nodes, info, op_name
@@ -15,7 +13,7 @@ def extend_concatenations(program: Program) -> None:
 
     Each layer then takes one tensor and returns it with its own features added.
     """
-    made: dict[Hashable, fx.Node] = {}
+    made: dict[tuple[object, ...], fx.Node] = {}
     for node in all_nodes(program.graph) if has_no_tree(program) else ():
         if op_name(node) == "cat" and isinstance(tensors := node.args[0], list | tuple):
             axis = node.kwargs.get("dim", op_of(node).parameters["dim"])

@@ -7,6 +7,7 @@ from onnx2fx.recover.blocks import motifs, plain, steps
 from onnx2fx.recover.blocks.chains import Chain, Chains, branches, flattened
 from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in, sequence
 from onnx2fx.recover.blocks.plain import Template
+from onnx2fx.recover.roles import is_norm
 
 
 def arrange_inside(part: Part, known: list[Template]) -> None:
@@ -37,7 +38,7 @@ def _arrange_layer(residuals: list[Part]) -> None:
     has_two = sum(residual.attends for residual in residuals) == 2
     for residual in residuals:
         *inside, join = residual.parts
-        before = list(takewhile(lambda part: steps.normalises(part.last), inside))
+        before = list(takewhile(lambda part: is_norm(part.last), inside))
         body = list(dropwhile(_is_gain, reversed(inside[len(before) :])))[::-1]
         if len(kernels_in(body)) < 2:
             continue

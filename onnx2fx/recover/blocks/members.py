@@ -67,6 +67,7 @@ class Members:
         ):  # one module, named twice
             parent = items[0]
             items = list(self._items(parent, path))
+        names: dict[Part, Path]
         if path not in self.counts and self._is_sequence(parent, items):
             names = {item: (str(index),) for index, item in enumerate(items)}
         else:
@@ -146,8 +147,8 @@ class Members:
 
     def _names(self, items: list[Part], path: Path) -> dict[Part, Path]:
         """Relative to `path`. Parts with the same weights are calls of one module."""
-        keys = {i: (path, *(w for n in i.steps for w in weights(n))) for i in items}
-        keys = {i: key if key[1:] else (path, i) for i, key in keys.items()}
+        held = {i: tuple(w for n in i.steps for w in weights(n)) for i in items}
+        keys: dict[Part, Hashable] = {i: (path, own or i) for i, own in held.items()}
         new: defaultdict[tuple[str, bool], list[Hashable]] = defaultdict(list)
         for item, key in keys.items():
             if given := self._given_path(item, path):

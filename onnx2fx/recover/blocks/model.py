@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from onnx2fx.ir.nodes import results
-from onnx2fx.recover.blocks import motifs, plain, steps
+from onnx2fx.recover.blocks import motifs, plain
 from onnx2fx.recover.blocks.backbone import arrange_backbone
 from onnx2fx.recover.blocks.chains import Chains, flattened
 from onnx2fx.recover.blocks.head import take_head
@@ -15,6 +15,7 @@ from onnx2fx.recover.blocks.labels import Labels
 from onnx2fx.recover.blocks.parts import Kind, Part
 from onnx2fx.recover.blocks.regions import find_regions
 from onnx2fx.recover.dataflow import Dataflow
+from onnx2fx.recover.roles import is_norm
 
 _MIN_UNITS = 10  # written out, below which their class would save no lines
 
@@ -76,4 +77,4 @@ def _own_units(module: Part) -> Iterator[Part]:
 
 
 def _has_norm(unit: Part) -> bool:
-    return any(map(steps.normalises, unit.steps))
+    return any(map(is_norm, unit.steps))

@@ -12,6 +12,7 @@ from onnx2fx.recover.blocks import steps
 from onnx2fx.recover.blocks.chains import Chain, Segment, branches, cut
 from onnx2fx.recover.blocks.parts import Kind, Part, kernels_in
 from onnx2fx.recover.blocks.steps import Kernel
+from onnx2fx.recover.roles import is_norm
 
 _MAX_PERIOD = 6
 _MAX_CLOSERS = 6
@@ -51,7 +52,7 @@ def _close_blocks(segments: list[Segment]) -> None:
 
 def _closers(block: Part, after: list[Part]) -> list[Part]:
     """Those that could be its own. If it begins with a norm, it needs no other."""
-    opens_with_norm = steps.normalises(branches(block)[0][0].steps[0])
+    opens_with_norm = is_norm(branches(block)[0][0].steps[0])
 
     def may_close(part: Part) -> bool:
         if not _is_simple(part) or has(part.last, Trait.INDEX):
@@ -60,7 +61,7 @@ def _closers(block: Part, after: list[Part]) -> list[Part]:
             return True
         if block.kind is Kind.CONCAT:
             return steps.activates(part.last)
-        closes = steps.normalises(part.last) or steps.activates(part.last)
+        closes = is_norm(part.last) or steps.activates(part.last)
         return part.keeps_shape and not (closes and opens_with_norm)
 
     found = list(takewhile(may_close, after))

@@ -9,7 +9,6 @@ from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import bodies, info, layer, op_name, stored
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.recover.dataflow import members
-from onnx2fx.recover.roles import is_norm
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Layers whose constructor takes one of these hold a kernel, a matrix or a table.
@@ -74,12 +73,6 @@ def upsamples(node: fx.Node) -> bool:
     return name in ("interpolate", "pixel_shuffle") or name.startswith("resize.")
 
 
-def normalises(node: fx.Node) -> bool:
-    """A norm, or the scale and shift that is left of one."""
-    called = layer(node)
-    return is_norm(node) or bool(called and "Affine" in called.cls.__name__)
-
-
 def activates(node: fx.Node) -> bool:
     called = layer(node)
     if called:
@@ -93,8 +86,8 @@ def rearranges(node: fx.Node) -> bool:
 
 def resamples(node: fx.Node) -> bool:
     called = layer(node)
-    strides = (called.arguments if called else node.kwargs).get("stride", 1) != 1
-    return strides or upsamples(node) or "pool" in op_name(node)
+    stride: object = (called.arguments if called else node.kwargs).get("stride", 1)
+    return stride != 1 or upsamples(node) or "pool" in op_name(node)
 
 
 def pads(node: fx.Node) -> bool:
