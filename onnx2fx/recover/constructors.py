@@ -21,6 +21,9 @@ from onnx2fx.reader.stored import Stored
 Fill = Callable[[Any, str], Any]  # from a size and what it is called
 
 _DICT_ATTRIBUTES = frozenset([*dir(nn.ModuleDict()), *dir(nn.ParameterDict())])
+# The layers that LoRA wraps, and the tensors that the wrapper still shows.
+_ADAPTED = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SHOWN = ("weight", "bias")
 
 
 def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]]:
@@ -68,6 +71,7 @@ def filled(value: Any, fill: Fill, name: str = "size") -> Any:
 def anchors(module: Module) -> dict[torch.dtype, Path]:
     """The nearest tensor of each dtype, among those that every instance has."""
     found: dict[torch.dtype, Path] = {}
+    hidden: dict[torch.dtype, Path] = {}
     leaves = ((p, m) for p, m in module.walk() if not isinstance(m, Module))
     for path, leaf in sorted(
         leaves, key=lambda each: (len(".".join(each[0])), each[0])
@@ -78,8 +82,9 @@ def anchors(module: Module) -> dict[torch.dtype, Path]:
             found.setdefault(leaf.dtype, path)
         else:
             for slot, data in leaf.tensors.items():
-                found.setdefault(data.dtype, (*path, slot))
-    return found
+                wrapped = issubclass(leaf.cls, _ADAPTED) and slot not in _SHOWN
+                (hidden if wrapped else found).setdefault(data.dtype, (*path, slot))
+    return found | {dtype: hidden[dtype] for dtype in hidden if dtype not in found}
 
 
 @dataclass
