@@ -51,7 +51,9 @@ def load(
     """The module that `convert` would write, imported and in eval mode."""
     settings = Options.of(options)
     with about(source):
-        translation = pipeline.translate(read(source), title(source), settings)
+        translation = pipeline.translate(
+            read(source, settings), title(source), settings
+        )
         module = instantiate(translation.code, translation.tensors)
     return module.to(device)
 
@@ -60,6 +62,6 @@ def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     """The model as one flat, runnable FX graph."""
     settings = Options.of(options)
     with about(source):
-        program = pipeline.to_program(read(source), settings)
+        program = pipeline.to_program(read(source, settings), settings)
         run(program, recovery_passes(flat=True))
         return runnable(program).eval()

@@ -31,17 +31,17 @@ class PreparedModel(base.BackendRep):
         if not supports_device(device):
             raise Error(f"device {device!r} is not available")
         self.device = torch.device(device.lower())
-        translation = translate(read(model), title(model), Options.of(options))
+        settings = Options.of(options)
+        parsed = read(model, settings)
+        translation = translate(parsed, title(model), settings)
         self.module = instantiate(translation.code, translation.tensors).to(self.device)
         train_layers(self.module, translation.training)
-        graph = model.graph
+        graph = parsed.proto.graph
         fixed = {tensor.name for tensor in graph.initializer}
         fixed |= {tensor.values.name for tensor in graph.sparse_initializer}
         self.input_names = [v.name for v in graph.input if v.name not in fixed]
         keywords = list(inspect.signature(self.module.forward).parameters)
-        optional = (
-            optional_inputs(read(model)) if keywords[len(self.input_names) :] else []
-        )
+        optional = optional_inputs(parsed) if keywords[len(self.input_names) :] else []
         pairs = zip(optional, keywords[len(self.input_names) :], strict=True)
         self.keywords = {port.name: keyword for port, keyword in pairs}
         self.output_names = [value.name for value in graph.output]
@@ -97,7 +97,8 @@ def supports_device(device: str) -> bool:
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     """Whether the model can be read, and all of its operators are supported."""
     try:
-        return supports_device(device) and not unsupported_ops(read(model))
+        trims = Options(fix=options.get("fix", {}), cut=options.get("cut", ()))
+        return supports_device(device) and not unsupported_ops(read(model, trims))
     except Error:
         return False
 

@@ -41,7 +41,7 @@ def convert_to(
 ) -> Conversion:
     plugins.load_plugins(options.plugin)
     with about(source):
-        model, files = read(source), GeneratedFiles(module_path, force)
+        model, files = read(source, options), GeneratedFiles(module_path, force)
         _protect_source(source, model, files)
         found = files.stamp()
         clean_up(module_path)

@@ -4,7 +4,6 @@ import argparse
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields
 
 from onnx2fx import pipeline
 from onnx2fx.ir.program import Program
@@ -20,7 +19,7 @@ from onnx2fx.recover import recovery_passes
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
-    options = Options(**{f.name: getattr(args, f.name) for f in fields(Options)})
+    options = Options.of_flags(args)
     names = [each.name for each in (*passes(options), *recovery_passes(options.flat))]
     unknown = {*args.dump_after} - {*names, "all"} | {*args.skip} - {
         *names,
@@ -36,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with Trace(args.skip, args.stop_after).activate() as trace:
         try:
             code = pipeline.translate(
-                read(args.model),
+                read(args.model, options),
                 "model",
                 options,
                 skip=args.skip,
@@ -75,10 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--rules", action="store_true", help="count each rule's rewrites"
     )
-    for option in fields(Options):
-        action = "store_true" if option.default is False else "append"
-        flag = f"--{option.name.replace('_', '-')}"
-        parser.add_argument(flag, action=action, help=option.metadata["help"])
+    Options.add_flags(parser.add_argument)
     return parser
 
 

@@ -10,8 +10,10 @@ import onnx
 from onnx import TensorProto
 
 from onnx2fx.errors import Error, InvalidModelError
-from onnx2fx.ir.types import declared_info
+from onnx2fx.ir.info import Info
+from onnx2fx.ir.types import declared_info, to_proto
 from onnx2fx.lower.support import Unsupported, unsupported_ops
+from onnx2fx.lower.value_types import value_types
 from onnx2fx.reader.attributes import text
 from onnx2fx.reader.defaults import optional_inputs
 from onnx2fx.reader.extent import Extent
@@ -32,6 +34,13 @@ class Value:
     name: str
     type: str
     shape: list[int | str] | None  # None is an unknown rank
+
+
+@dataclass(frozen=True)
+class Result(Value):
+    """A value that a node computes."""
+
+    op: str
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,7 @@ class Summary:
     unsupported: list[Unsupported]
     problems: list[str]  # anything else that would stop a conversion
     tree: Branch | None = None  # if it was asked for, and the model converts
+    values: list[Result] | None = None  # if they were asked for
 
     def to_json(self) -> dict[str, Any]:
         return {key: fact for key, fact in asdict(self).items() if fact is not None}
@@ -83,19 +93,20 @@ class _LenientFiles(DataFiles):
         return extent
 
 
-def inspect(path: Path, tree: bool = False) -> Summary:
+def inspect(path: Path, tree: bool = False, values: bool = False) -> Summary:
     proto, embedded = load_file(path)
     if not proto.HasField("graph"):
         raise InvalidModelError("not an ONNX model: it has no graph")
     files = _LenientFiles(path.absolute(), embedded)
     problems, unsupported, optional = [], [], set()
-    modules = None
+    modules, types = None, {}
     ops = [(text(node.domain), text(node.op_type)) for node in all_nodes(proto)]
     try:
         model = parse_model(proto, files)
         ops = [(node.domain, node.op) for node in model.graph.all_nodes()]
         optional = {port.name for port in optional_inputs(model)}
         unsupported, problems = unsupported_ops(model), _input_problems(model)
+        types = value_types(model.graph) if values else {}
         if tree and not (unsupported or problems or files.problems):
             modules = module_tree(model)
     except Error as error:
@@ -128,7 +139,22 @@ def inspect(path: Path, tree: bool = False) -> Summary:
         unsupported=unsupported,
         problems=[*problems, *files.problems.values()],
         tree=modules,
+        values=_results(proto.graph, types) if values else None,
     )
+
+
+def _results(graph: onnx.GraphProto, types: dict[str, Info]) -> list[Result]:
+    """What `--cut` can return. The file's own types fill in where lowering has none."""
+    declared = {value.name: value.type for value in (*graph.value_info, *graph.output)}
+    results = []
+    for node in graph.node:
+        for name in filter(None, node.output) if node.op_type != "Constant" else ():
+            kind = declared.get(name)
+            if (known := types.get(name)) and known.dtype:
+                kind = to_proto(known, lambda size: size.name or "")
+            value = _value(onnx.ValueInfoProto(name=text(name), type=kind))
+            results.append(Result(**vars(value), op=text(node.op_type)))
+    return results
 
 
 def _input_problems(model: Model) -> list[str]:

@@ -56,6 +56,8 @@ def _collecting_seldom() -> Iterator[None]:
 @_collecting_seldom()
 def to_program(model: Model, options: Options, **debugging: Any) -> Program:
     """One flat FX graph of torch calls, simplified and fused. Keywords go to `run`."""
+    trimmed = model.options.fix, model.options.cut
+    assert trimmed == (options.fix, options.cut), "pass the options to `read` too"
     load_plugins(options.plugin)
     model, warnings = dequantize(model) if options.dequantize else (model, [])
     program = free_batch(model) if options.free_batch else lower(model)

@@ -70,7 +70,8 @@ def randn(*shape, seed=0):
 
 
 def code_of(model, **options):
-    return pipeline.translate(read(model), "model.onnx", Options(**options)).code
+    settings = Options(**options)
+    return pipeline.translate(read(model, settings), "model.onnx", settings).code
 
 
 def run_onnxruntime(model, feeds):

@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +41,7 @@ def add_parser(commands: Any) -> None:
     add("--verify", action="store_true", help="check each result against onnxruntime")
     add("--json", action="store_true", help="print the results as JSON, not a table")
     add("--quiet", action="store_true", help="print only errors, and JSON if asked for")
-    group = parser.add_argument_group("generated code")
-    for option in fields(Options):
-        action = "store_true" if isinstance(option.default, bool) else "append"
-        flag = "--" + option.name.replace("_", "-")
-        group.add_argument(flag, action=action, **option.metadata)
+    Options.add_flags(parser.add_argument_group("generated code").add_argument)
     parser.set_defaults(run=run)
 
 
@@ -61,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     cores = os.cpu_count() or 1
     default = 1 if arguments.verify else min(cores, _MAX_DEFAULT_JOBS)
     size = min(arguments.jobs or default, len(jobs))
-    options = Options(**{f.name: getattr(arguments, f.name) for f in fields(Options)})
+    options = Options.of_flags(arguments)
     threads = max(1, cores // size)
     settings = Settings(options, arguments.force, arguments.verify, threads)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from onnx2fx.errors import Error, about, printable
 
 if TYPE_CHECKING:
-    from onnx2fx.inspection import Summary, Value
+    from onnx2fx.inspection import Result, Summary, Value
     from onnx2fx.tree import Branch
 
 _MAX_FILES = 5  # some exporters write a file for each weight
@@ -30,6 +30,11 @@ def add_parser(commands: Any) -> None:
         epilog="example: onnx2fx inspect resnet50.onnx --json",
     )
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument(
+        "--values",
+        action="store_true",
+        help="also list the graph's values, with their operators and shapes",
+    )
     parser.add_argument(
         "--tree",
         action="store_true",
@@ -54,12 +59,14 @@ def run(arguments: argparse.Namespace) -> int:
         with redirect_stdout(sys.stderr):
             load_plugins(arguments.plugin)
         with about(arguments.model):
-            summary = inspect(arguments.model, tree=arguments.tree)
+            summary = inspect(arguments.model, arguments.tree, arguments.values)
     except Error as error:
         if arguments.json:
             print(json.dumps({"error": str(error)}))
         raise
     print(json.dumps(summary.to_json(), indent=2) if arguments.json else _text(summary))
+    if summary.values and not arguments.json:
+        print(f"\n{_values_text(summary.values)}")
     if summary.tree and not arguments.json:
         print(f"\n{_tree_text(summary.tree)}")
     return int(bool(summary.unsupported or summary.problems))
@@ -98,6 +105,14 @@ def _text(summary: Summary) -> str:
         f"{'' if index else title:13}{printable(line)}"
         for title, lines in rows.items()
         for index, line in enumerate(lines or ["none"])
+    )
+
+
+def _values_text(values: list[Result]) -> str:
+    width = max(len(printable(value.op)) for value in values)
+    return "\n".join(
+        f"{printable(value.op):{width}}  {printable(_signature(value))}"
+        for value in values
     )
 
 

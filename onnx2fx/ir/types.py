@@ -1,6 +1,5 @@
 """Converts between ONNX's `TypeProto` and `Info`."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,9 +11,7 @@ from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.info import Container, Info
 from onnx2fx.reader.dtypes import ONNX_TYPES, narrow_type, torch_dtype
 from onnx2fx.reader.model import Port
-
-# What exporters call a size that they know nothing about.
-NO_NAME = re.compile(r"|\?|none|null|unk(nown)?|dyn(amic(_?dim(ension)?)?)?|-1", re.I)
+from onnx2fx.reader.ports import NO_NAME
 
 
 def declared_info(port: Port) -> Info:

@@ -49,7 +49,7 @@ def mark_learned(model: Model) -> None:
         for each in graph.walk()
         for name, stored in each.constants.items()
         if stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-        if not stored.narrow
+        if not stored.narrow and name not in model.fixed
     ]
     for name, stored in floats:
         if stored.numel == 1:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,7 @@ _CHUNK = 2**20
 def origin(
     source: Source, model: Model, title: str, options: Options, custom_ops: bool
 ) -> dict[str, str]:
-    # Only those that are set, so that a new option leaves old stamps as they are.
-    chosen = [
-        each.name if value is True else f"{each.name}={value!a}"
-        for each in fields(options)
-        if each.name != "plugin"  # holds paths
-        and (value := getattr(options, each.name)) != each.default
-    ]
+    chosen = options.stamp_words()
     digest = new_hash(f"{title}\0".encode())
     if isinstance(source, onnx.ModelProto):
         _add_message(digest, source)

@@ -7,13 +7,15 @@ Each of the two files carries a hash of itself, so either can be recognised alon
 hash guards against accidents, and is chosen to be much faster than a disk.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
 
-from onnx2fx.errors import OutputError
+from onnx2fx.errors import OutputError, UsageError
+from onnx2fx.options import Options
 
 new_hash = xxhash.xxh3_128
 
@@ -46,6 +48,13 @@ def module_entries(path: Path) -> dict[str, str]:
     if data[-33:] != new_hash(data[:-33]).hexdigest().encode() + b"\n":
         raise _refusal(path, "has been edited since it was generated")
     return dict(re.findall(r"^# (\w+): (.*)$", lines, re.MULTILINE))
+
+
+def stamped_options(module: str | os.PathLike[str]) -> Options:
+    """The options that a module was generated with, even if it has been edited."""
+    if not os.path.isfile(module):
+        raise UsageError(f"there is no file {os.fspath(module)}")
+    return Options.of_stamp(Path(module).read_text("utf-8", errors="replace"))
 
 
 def weights_hash(path: Path) -> str:

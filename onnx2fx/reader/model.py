@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 
+from onnx2fx.options import Options
 from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.stored import Stored
 
@@ -95,6 +96,7 @@ class Graph:
     constants: dict[str, Stored]
     nodes: list[Node]
     captures: list[str]  # the values read from enclosing graphs
+    dropped: frozenset[str] = frozenset()  # the inputs that --fix or --cut took away
 
     def walk(self) -> Iterator[Graph]:
         """This graph and all that are nested in it."""
@@ -113,3 +115,5 @@ class Model:
     opsets: Mapping[str, int]
     proto: onnx.ModelProto  # without its large weights, if it was read from a file
     external: tuple[Extent, ...] = ()  # the tensor data that is in other files
+    options: Options = field(default_factory=Options)  # that it was read with
+    fixed: frozenset[str] = frozenset()  # the constants that --fix made

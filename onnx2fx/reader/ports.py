@@ -1,11 +1,15 @@
 """Checks the declared types of a graph's inputs and outputs."""
 
+import re
+
 import onnx
 
 from onnx2fx.reader import limits
 from onnx2fx.reader.attributes import text
 from onnx2fx.reader.model import Port
 
+# What exporters call a size that they know nothing about.
+NO_NAME = re.compile(r"|\?|none|null|unk(nown)?|dyn(amic(_?dim(ension)?)?)?|-1", re.I)
 _MAX_CONTAINERS = 8
 
 

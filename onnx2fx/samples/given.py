@@ -21,6 +21,8 @@ def read_inputs(graph: Graph, inputs: Inputs | None) -> dict[str, Any]:
     ports = {port.name: port for port in graph.inputs}
     given = {}
     for name, value in (inputs or {}).items():
+        if name in graph.dropped:
+            continue
         if name not in ports:
             listing = ", ".join(map(repr, ports)) or "none"
             raise UsageError(f"the model has no input {name!r}; it has {listing}")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx2fx.ir.types import NO_NAME
 from onnx2fx.reader.model import Port
+from onnx2fx.reader.ports import NO_NAME
 
 Dims = list[int | str]  # a fixed size, or the name of a dynamic one
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from onnx2fx.errors import UsageError, about
 from onnx2fx.ops.modes import may_be_training
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate, train_layers
+from onnx2fx.output.stamp import stamped_options
 from onnx2fx.pipeline import translate
 from onnx2fx.plugins import load_plugins
 from onnx2fx.reader import Source, read
@@ -49,7 +49,9 @@ def verify(
         raise UsageError("rtol and atol must be finite, and not negative")
     load_plugins(settings.plugin)
     with about(source):
-        model = read(source)
+        if module:
+            settings = replace(stamped_options(module), **settings.chosen())
+        model = read(source, settings)
         oracle = Oracle(source, model)
         translation = None if module else translate(model, title(source), settings)
         with Reference(oracle, settings, inputs, dims, rtol, atol) as reference:
@@ -59,16 +61,6 @@ def verify(
                 runner = Runner(built, translation.code, place)
             else:
                 runner = from_file(module or "", place)
-                reference.settings = _as_stamped(settings, runner.code)
             if may_be_training(model):  # onnxruntime runs the file as it is
                 train_layers(runner.module, reference.translation.training)
             return verdict(reference, runner)
-
-
-def _as_stamped(settings: Options, code: str) -> Options:
-    """With the flags that `code` was generated with, so that its lines can be found."""
-    stamped = " ".join(re.findall(r"^# options: (.*)$", code, re.MULTILINE)).split()
-    flags: dict[str, Any] = {
-        name: True for name in stamped if vars(settings).get(name) is False
-    }
-    return replace(settings, **flags)

@@ -20,6 +20,7 @@ from onnx2fx.reader.formats import load_file
 from onnx2fx.reader.model import Model, Node
 from onnx2fx.reader.protos import all_nodes, all_tensors
 from onnx2fx.reader.tensors import from_numpy
+from onnx2fx.reader.trim import trim
 from onnx2fx.verification.saturation import make_weights_unsigned
 from onnx2fx.verification.server import disable_telemetry
 from onnx2fx.verification.session import OracleError, Session
@@ -94,10 +95,13 @@ class Oracle:
     def _proto(self) -> tuple[onnx.ModelProto, Path | None]:
         """A copy to edit, and the folder of its external data, which stays on disk."""
         if isinstance(self.source, onnx.ModelProto):
-            return copy.deepcopy(self.source), None
+            proto = copy.deepcopy(self.source)
+            trim(proto, DataFiles(None), self.model.options)
+            return proto, None
         path = Path(self.source).absolute()
         proto, embedded = load_file(path)
         files, external = DataFiles(path, embedded), []
+        trim(proto, files, self.model.options)
         for tensor in filter(files.holds, all_tensors(proto)):
             extent = files.locate(tensor, tensor.name, 0)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:

@@ -28,9 +28,9 @@ SIGNATURES = {
 }
 FLAGS = {
     "convert": "-o --output --jobs --force --verify --json --quiet --flat "
-    "--explicit-broadcast --free-batch --dequantize --plugin",
+    "--explicit-broadcast --free-batch --dequantize --fix --cut --plugin",
     "verify": "--module --inputs --dim --device --rtol --atol --plugin --json",
-    "inspect": "--tree --plugin --json",
+    "inspect": "--values --tree --plugin --json",
 }
 
 
@@ -61,6 +61,8 @@ def test_the_options():
         "explicit_broadcast": False,
         "free_batch": False,
         "dequantize": False,
+        "fix": {},
+        "cut": (),
         "plugin": (),
     }
 
