@@ -52,7 +52,7 @@ _WEIGHT_INPUT = {"ConvInteger": 1, "DeformConv": 1, "QLinearConv": 3}
 
 
 def check_signature(node: Node, inputs: Inputs) -> None:
-    if node.domain and node.op == "Attention":
+    if node.domain and node.op in ("Attention", "CausalConvWithState"):
         return  # another operator of the same name
     shapes = [None if value is None else info_of(value).shape for value in inputs]
     options = _SIGNATURES.get(node.op)

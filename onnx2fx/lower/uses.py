@@ -25,7 +25,10 @@ _WEIGHT_SLOTS: dict[str, tuple[int, ...]] = {
     "SkipSimplifiedLayerNormalization": (2, 3),
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
     "MultiHeadAttention": (3,),
-    "GroupQueryAttention": (11,),
+    "GroupQueryAttention": (11, 14, 15),
+    **dict.fromkeys(("CausalConvWithState", "LinearAttentionGate"), (1, 2)),
+    "GatedRMSNorm": (1,),
+    "GatedAdd": (3,),
 }
 # Operands that configure an op, or hold statistics: no gradient belongs there.
 _SETTING_SLOTS: dict[str, Container[int]] = {
@@ -53,7 +56,7 @@ _SETTING_SLOTS: dict[str, Container[int]] = {
     "QLinearWhere": (2, 5, 7),
     "QGemm": (1, 4, 7),
     "DynamicQuantizeLSTM": (8, 10),
-    "RotaryEmbedding": (1, 2, 3),
+    **dict.fromkeys(("RotaryEmbedding", "MRotaryEmbedding"), (1, 2, 3)),
     "GroupQueryAttention": (7, 8),
 }
 _VIEWS = {

@@ -137,23 +137,43 @@ def linear_attention(
     chunk_size: int = 64,  # a hint that doesn't change the result
     node: Node,
 ) -> list[Tensor]:
+    count = v_num_heads or kv_num_heads
+    if (
+        kv_num_heads < 1
+        or max(q_num_heads, count) % kv_num_heads
+        or (v_num_heads and (q_num_heads != kv_num_heads or count < kv_num_heads))
+    ):
+        raise InvalidModelError("the numbers of heads don't fit each other")
+    operands = query, key, value, state, decay, beta
+    heads, history = (q_num_heads, kv_num_heads, count), any(node.outputs[2:])
+    return recurrent_attention(*operands, heads, update_rule, scale, history)
+
+
+def recurrent_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor | None,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    heads: tuple[int, Any, int],
+    update_rule: str,
+    scale: float,
+    history: bool = False,
+) -> list[Tensor]:
+    """`heads` has the numbers of query, key and value heads."""
     if _UPDATE_RULES.get(update_rule) != (decay is not None, beta is not None):
         raise InvalidModelError(
             f"update_rule {update_rule!r} doesn't fit the decay and beta inputs given"
         )
-    count = v_num_heads or kv_num_heads
-    q, k = steps.split_heads(query, q_num_heads), steps.split_heads(key, kv_num_heads)
-    v = steps.split_heads(value, count)
-    if max(q_num_heads, count) % kv_num_heads or (
-        v_num_heads and (q_num_heads != kv_num_heads or count < kv_num_heads)
-    ):
-        raise InvalidModelError("the numbers of heads don't fit each other")
+    q, k, v = map(steps.split_heads, (query, key, value), heads)
+    q_num_heads, _, count = heads
     given = {
         "state": state,
         "decay": None if decay is None else steps.split_heads(decay, count),
         "beta": beta,
         "scale": scale or None,
-        "history": any(node.outputs[2:]) or None,
+        "history": history or None,
     }
     settings = {name: each for name, each in given.items() if each is not None}
     result = call(runtime.linear_attention, q, k, v, **settings)
@@ -162,7 +182,7 @@ def linear_attention(
     parts = (
         Info(q.dtype, (batch, max(q_num_heads, count), tokens, size)),
         Info(dtype, (batch, count, key_size, size)),
-        Info(dtype, (batch, tokens if given["history"] else 0, count, key_size, size)),
+        Info(dtype, (batch, tokens if history else 0, count, key_size, size)),
     )
     y, *states = result.typed(parts=parts).unpack(3)
     return [steps.merge_heads(y), *states]

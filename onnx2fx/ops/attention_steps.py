@@ -106,6 +106,9 @@ def weighted(weights: Tensor, value: Tensor) -> Tensor:
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    half = cos.dim_at(-1)
+    if not interleaved and isinstance(half, int) and x.dim_at(-1) == 2 * half:
+        return call(runtime.rotate_halves, x, cos, sin).like(x)
     settings = {"interleaved": True} if interleaved else {}
     return call(runtime.apply_rotary, x, cos, sin, **settings).like(x)
 

@@ -196,7 +196,7 @@ def _add_bias(y: Tensor, b: Tensor | None, count: int) -> Tensor:
 
 
 @op("CausalConvWithState", since=27, fold=False)
-def causal_conv(
+def conv_with_state(
     x: Tensor,
     w: Tensor,
     b: Tensor | None = None,
@@ -205,17 +205,31 @@ def causal_conv(
     activation: str = "none",
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
+    may_be_empty = lowest(x.size(2)) < 1
+    return causal_conv(x, w, b, past, activation, dilation, may_be_empty)
+
+
+def causal_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None,
+    past: Tensor | None,
+    activation: str,
+    dilation: int,
+    may_be_empty: bool,
+) -> tuple[Tensor, Tensor]:
+    """A depthwise convolution that goes on from `past`, and its next state."""
     if activation not in ("none", "silu", "swish"):
         raise InvalidModelError(f"activation can't be {activation!r}")
     per_axis("dilation", (dilation,), 1, least=1)
-    history, length = (w.size(2) - 1) * dilation, x.size(2)
+    history = (w.size(2) - 1) * dilation
     if past is None:
         whole = constant_pad(x, {-1: (history, 0)})
     else:
         whole = call(torch.cat, [past, x], dim=2)
-    state = whole[..., length:].typed(x.dtype, (x.dim_at(0), x.dim_at(1), history))
+    start = -history if lowest(history) > 0 else x.size(2)
+    state = whole[..., start:].typed(x.dtype, (x.dim_at(0), x.dim_at(1), history))
     # Torch refuses to convolve an empty chunk, so give it one sample to throw away.
-    may_be_empty = lowest(length) < 1
     whole = constant_pad(whole, {-1: (0, int(may_be_empty))})
     options = settings(dilation=(dilation, 1), groups=(w.size(0), 1))
     y = call(F.conv1d, whole, w, *([] if b is None else [b]), **options)

@@ -95,20 +95,51 @@ def padding_bias(mask: Tensor, key: Tensor, fill: float = -10000.0) -> Tensor:
     return (mask.int() <= 0).to(key.dtype) * max(fill, torch.finfo(key.dtype).min)
 
 
+def last_positions(lengths: Tensor, count: int) -> Tensor:
+    """Where the last `count` tokens of each sequence are. Padding comes after it."""
+    start = (lengths[:, None] - count).clamp(min=0)
+    return start + torch.arange(count, device=lengths.device)
+
+
+def causal_mask(query: Tensor, key: Tensor, lengths: Tensor) -> Tensor:
+    """A query sees the keys up to its own, and no padding."""
+    last = last_positions(lengths, query.shape[2]).minimum(lengths[:, None] - 1)
+    return torch.arange(key.shape[2], device=key.device) <= last[:, None, :, None]
+
+
+def within_window(mask: Tensor, lengths: Tensor, window: int) -> Tensor:
+    """Hide the keys that are `window` or more tokens before the query."""
+    hidden = last_positions(lengths, mask.shape[2])[:, None, :, None] - window
+    return mask & (torch.arange(mask.shape[3], device=mask.device) > hidden)
+
+
 def update_cache(
     past: Tensor | None, new: Tensor, lengths: Tensor, total: int
 ) -> Tensor:
-    """A cache of at least `total` rows, in which `new` ends at row `lengths`.
-
-    `past` is either exactly the earlier rows, or a longer buffer that starts with them.
-    """
+    """At least `total` rows: those of `past`, `new` up to row `lengths`, then zeros."""
     past = new[:, :, :0] if past is None else past
-    size = max(total, past.shape[2])
-    start = (lengths.long() - new.shape[2]).clamp(min=0).reshape(-1, 1, 1, 1)
-    rows = torch.arange(size, device=new.device)[:, None]
-    cache = F.pad(past, (0, 0, 0, size - past.shape[2])).masked_fill(rows >= start, 0)
-    places = start + torch.arange(new.shape[2], device=new.device)[:, None]
-    return cache.scatter(2, places.expand_as(new), new)
+    places = last_positions(lengths, new.shape[2])[:, None, :, None]
+    cache = F.pad(past, (0, 0, 0, max(total - past.shape[2], 0)))
+    unused = torch.arange(cache.shape[2], device=new.device)[:, None] > places[:, :, :1]
+    return cache.masked_fill(unused, 0).scatter(2, places.expand_as(new), new)
+
+
+def evicted_rows(cache: Tensor | None, lengths: Tensor, window: int) -> Tensor:
+    """How many rows a sliding cache has dropped. A full one keeps only a window."""
+    step = 1 if cache is None else max(cache.shape[2] - window, 0) + 1
+    return (lengths - window).clamp(min=0) // step * step
+
+
+def slide_cache(
+    past: Tensor | None, new: Tensor, lengths: Tensor, window: int
+) -> tuple[Tensor, Tensor]:
+    """The rows to attend to, and the next cache: as large, and at least a window."""
+    capacity = 0 if past is None else past.shape[2]
+    rows = update_cache(past, new, lengths, capacity + new.shape[2])
+    kept = torch.arange(max(capacity, window), device=new.device)[:, None]
+    kept = kept + evicted_rows(past, lengths, window)[:, None, None, None]
+    kept = kept.expand(-1, new.shape[1], -1, new.shape[3])
+    return rows, F.pad(rows, (0, 0, 0, kept.shape[2])).gather(2, kept)
 
 
 def token_positions(start: Tensor, length: int) -> Tensor:
@@ -122,6 +153,27 @@ def step_positions(positions: Tensor, length: int, total: int) -> Tensor:
     """The positions given, except that a first prompt counts on from the first one."""
     counted = positions[0, 0] + torch.arange(length, device=positions.device)
     return torch.where(positions.new_full((), total) == length, counted, positions)
+
+
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding of (batch, heads, tokens, size)."""
+    cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+def multimodal_rows(
+    table: Tensor, positions: Tensor, sections: list[int], interleaved: bool = False
+) -> Tensor:
+    """Each column of a rotary table follows one of time, height and width."""
+    time, height, width = table[positions].unbind()
+    column = torch.arange(table.shape[1], device=table.device)
+    if interleaved:
+        is_height = (column % 3 == 1) & (column < 3 * sections[1])
+        is_width = (column % 3 == 2) & (column < 3 * sections[2])
+    else:
+        is_height, is_width = column >= sections[0], column >= sections[0] + sections[1]
+    return torch.where(is_width, width, torch.where(is_height, height, time))
 
 
 def apply_rotary(

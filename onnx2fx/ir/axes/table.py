@@ -5,7 +5,7 @@ from torch import nn
 from onnx2fx.ir.axes import general, indexing, layers
 from onnx2fx.ir.axes.general import Along, keeps_first, measuring, mixes_last
 from onnx2fx.ir.axes.layers import per_sample
-from onnx2fx.ir.axes.routes import Axes, AxisRule, aligned, position
+from onnx2fx.ir.axes.routes import Axes, AxisRule, Route, aligned, position
 from onnx2fx.ir.ops import Trait, names_with, op_named
 
 _NAMES: dict[str, AxisRule] = {
@@ -123,9 +123,20 @@ _NAMES: dict[str, AxisRule] = {
     "attention.pad_mask": lambda mask, key: measuring(general.in_place(mask, -1), key),
     "attention.sink_softmax": keeps_first(1),
     "attention.repeat_heads": lambda x, query: measuring(general.in_place(x, 1), query),
-    "attention.token_positions": per_sample(rank=2),
+    "attention.token_positions attention.last_positions": per_sample(rank=2),
     "attention.visible_keys": layers.visible_keys,
-    "attention.apply_rotary": layers.rotary,
+    "attention.causal_mask": lambda query, key, lengths: measuring(
+        per_sample(rank=4)(lengths), query, key
+    ),
+    "attention.within_window": per_sample(),
+    "attention.evicted_rows": lambda cache, lengths, _: per_sample(rank=1)(
+        cache, lengths
+    ),
+    "attention.slide_cache": lambda *args: (per_sample(rank=4)(*args),) * 2,
+    "attention.multimodal_rows": lambda _, positions, *__, **___: Axes(
+        3, (Route(positions, (None, 0, 1)),)
+    ),
+    "attention.apply_rotary attention.rotate_halves": layers.rotary,
     "attention.update_cache indexing.write_to_cache": per_sample(),
     "attention.as_heads": per_sample(rank=4),
     "attention.heads_like": lambda x, other: measuring(

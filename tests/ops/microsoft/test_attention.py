@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2fx
-from onnx2fx.errors import UnsupportedError
+from onnx2fx.errors import InvalidModelError, UnsupportedError
 from tests.ops.quantized_support import SHAPES, check_microsoft, microsoft, parameters
 from tests.support import (
     arguments,
@@ -167,6 +167,97 @@ def test_padded_prompt_agrees_on_its_real_tokens():
     assert_same((y[0], y[1, :2], *caches), [wanted[0], wanted[1, :2], *wanted_caches])
 
 
+SLIDING = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3}
+
+
+def decoded(run, capacity, chunks, **settings):
+    """The results of each step, where `run` is given its own last cache."""
+    cache, total, results = [np.zeros((1, 2, capacity, 16), np.float32)] * 2, 0, []
+    for tokens in chunks:
+        total += tokens
+        inputs = [randn(1, tokens, 128, seed=total), None, None, *cache]
+        inputs += [np.int32([total - 1]), np.int32(total), randn(20, 8), randn(20, 8)]
+        kinds = {"outputs": 3, "shapes": "symbolic", **SLIDING, **settings}
+        results.append(run(*microsoft("GroupQueryAttention", *inputs, **kinds)))
+        cache = [np.asarray(each) for each in results[-1][1:]]
+    return results
+
+
+def printed():
+    modules = []
+
+    def run(model, feeds):
+        modules[:] = modules or [onnx2fx.load(model)]
+        return modules[0](*arguments(model, feeds))
+
+    return run
+
+
+@pytest.mark.parametrize("capacity", [3, 5])
+def test_sliding_cache(capacity):
+    chunks = (2, 1, 1, 1, 1, 7, 1, 2)
+    got = decoded(printed(), capacity, chunks, sliding_window_cache=1)
+    wanted = decoded(run_onnxruntime, capacity, chunks, sliding_window_cache=1)
+    for total, ours, theirs in zip(np.cumsum(chunks), got, wanted, strict=True):
+        # The rows beyond these are unspecified.
+        step = capacity - 2
+        rows = total - step * max(-((capacity - total) // step), 0)
+        assert ours[1].shape == theirs[1].shape
+        assert_same(
+            (ours[0], *(each[:, :, :rows] for each in ours[1:])),
+            [theirs[0], *(each[:, :, :rows] for each in theirs[1:])],
+        )
+
+
+def test_sliding_cache_may_start_empty():
+    """onnxruntime refuses that, so it keeps every row instead."""
+    chunks = (2, 1, 1, 4, 1)
+    got = decoded(printed(), 0, chunks, sliding_window_cache=1)
+    wanted = decoded(run_onnxruntime, 0, chunks)
+    assert_same(tuple(each[0] for each in got), [each[0] for each in wanted])
+    assert got[-1][1].shape == (1, 2, 3, 16)
+
+
+def test_sliding_cache_of_a_ragged_batch():
+    inputs = [*grouped_inputs(2, 1, 3, [7, 3]), randn(9, 8), randn(9, 8, seed=1)]
+    settings = {"sliding_window_cache": 1, "outputs": 3, **SLIDING}
+    check_microsoft("GroupQueryAttention", *inputs, shapes="symbolic", **settings)
+
+
+def test_norms_of_queries_and_keys():
+    """onnxruntime's CPU has no kernel for them, so it gets normalised heads."""
+    q, k, *rest = grouped_inputs(*STEPS["next chunk"])
+    rest += [randn(9, 8), randn(9, 8, seed=1)]
+    weights = randn(16), randn(16, seed=1)
+
+    def normalised(x, weight, eps):
+        heads = x.reshape(1, 3, -1, 16)
+        scale = weight / np.sqrt((heads**2).mean(-1, keepdims=True) + eps)
+        return (heads * scale).reshape(x.shape)
+
+    op, settings = "GroupQueryAttention", {"outputs": 3, **SLIDING}
+    plain = normalised(q, weights[0], 0.5), normalised(k, weights[1], 0.25)
+    wanted = run_onnxruntime(*microsoft(op, *plain, *rest, **settings))
+    settings |= {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.25, "fixed": [14, 15]}
+    inputs = q, k, *rest, *[None] * 5, *weights
+    module = check(*microsoft(op, *inputs, **settings), expected=[wanted])
+    assert sum(isinstance(each, torch.nn.RMSNorm) for each in module.modules()) == 2
+
+
+@pytest.mark.parametrize(
+    ("extra", "attributes", "message"),
+    [
+        ([], {"sliding_window_cache": 1}, "needs a local_window_size"),
+        ([*[None] * 7, randn(16)], {}, "go together"),
+    ],
+)
+def test_group_query_settings_that_do_not_fit(extra, attributes, message):
+    settings = {"num_heads": 4, "kv_num_heads": 2, **attributes}
+    model, _ = microsoft("GroupQueryAttention", *GROUPED, *extra, **settings)
+    with pytest.raises(InvalidModelError, match=message):
+        onnx2fx.load(model)
+
+
 def test_decoding_from_an_empty_cache_compiles_whole():
     model = parse(
         """g (float[1, S, 128] x, int64[1, T] mask, float[1, 2, P, 16] k,
@@ -214,6 +305,15 @@ def test_rotary_embedding(flat, listed, interleaved, width, shapes):
     check_microsoft("RotaryEmbedding", x, positions, cos, sin, **settings)
 
 
+@pytest.mark.parametrize("layout", [0, 1])
+def test_multimodal_rotary_embedding(layout):
+    positions = np.arange(30).reshape(3, 2, 5) % 7
+    inputs = randn(2, 5, 48), positions, randn(9, 8), randn(9, 8, seed=1)
+    settings = {"mrope_section": [4, 2, 2], "mrope_layout": layout, "scale": 0.5}
+    settings |= {"num_heads": 3 - layout, "rotary_embedding_dim": 16 * layout}
+    check_microsoft("MRotaryEmbedding", *inputs, shapes="symbolic", **settings)
+
+
 GROUPED = grouped_inputs(*STEPS["next token"])
 X = randn(2, 3, 8)
 
@@ -227,10 +327,8 @@ X = randn(2, 3, 8)
         ("MultiHeadAttention", [X, X, X, *[None] * 6, X], {}, "cache_indirection"),
         ("MultiHeadAttention", [X[:, :2], X, X], {"unidirectional": 1}, "as many"),
         ("MultiHeadAttention", [X, X, X], {"outputs": 4}, "output 3"),
-        ("GroupQueryAttention", GROUPED, {"sliding_window_cache": 1}, "sliding"),
         ("GroupQueryAttention", GROUPED, {"k_quant_type": "PER_TENSOR"}, "k_quant"),
-        ("GroupQueryAttention", GROUPED, {"q_norm_epsilon": 0.1}, "q_norm_epsilon"),
-        ("GroupQueryAttention", [*GROUPED, *[None] * 7, X], {}, "q_norm_weight"),
+        ("GroupQueryAttention", [*GROUPED, *[None] * 9, X], {}, "query_seqlens"),
         ("RotaryEmbedding", [X] * 4, {"is_packed_batching": 1}, "packed"),
     ],
 )
