@@ -15,7 +15,7 @@ from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.stored import Stored
 
 _OPSET = 23  # of the nodes that are added
-_SUFFIX = re.compile(r"_(quant(ized)?|[Qq][248](G\d+)?)$")
+_SUFFIX = re.compile(r"_(quant(ized)?|Bnb4|[Qq][248](G\d+)?)$")
 
 
 def plain_name(name: str) -> str:

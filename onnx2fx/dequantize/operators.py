@@ -7,12 +7,14 @@ from functools import partial
 import torch
 from onnx import TensorProto as T
 
-from onnx2fx.dequantize.draft import Draft
+from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.values import Coding, derived, is_per_tensor, real
 from onnx2fx.lower.integer_products import per_channel, scaled_product
+from onnx2fx.ops.microsoft.quantized import BNB4_TYPES
 from onnx2fx.ops.packing import block_format, codebook
 from onnx2fx.reader.dtypes import torch_dtype
 from onnx2fx.reader.model import Node
+from onnx2fx.runtime.bnb import unpack_bnb4
 from onnx2fx.runtime.packing import gather_quantized, unpack_weight
 
 Rewrite = Callable[[Draft, Node], bool]
@@ -221,6 +223,47 @@ def _packed(draft: Draft, node: Node) -> bool:
     ):
         draft.aliases[node.outputs[0]] = weight
     return weight is not None
+
+
+@_rewrites("MatMulBnb4")
+def _matmul_bnb4(draft: Draft, node: Node) -> bool:
+    x, *names = _padded(node, 3)
+    get, absmax = node.attributes.get, draft.constant(names[1])
+    shape, size = (get("N", 0), get("K", 0)), get("block_size", 0)
+    kind = BNB4_TYPES.get(get("quant_type", -1))
+    if not (absmax and kind and all(shape) and size):
+        return False
+    unpack = partial(unpack_bnb4, shape=shape, block_size=size, quant_type=kind)
+    weight = derived(draft, names, unpack, shape, absmax.dtype, (shape, size, kind))
+    if weight and get("transB", 1):
+        weight = draft.add(node, "Transpose", [weight])
+    return weight is not None and _linear(draft, node, x, weight, "")
+
+
+@_rewrites("QAttention")
+def _attention(draft: Draft, node: Node) -> bool:
+    x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(node, 9)
+    if not is_per_tensor(draft, x_scale) or not _is_vector(draft, w_scale):
+        return False
+    x = real(draft, node, x, Coding(x_scale, x_zero))
+    w = real(draft, node, w, Coding(w_scale, w_zero, -1))
+    return _float_twin(draft, node, [x, w, bias, mask, past])
+
+
+@_rewrites("QEmbedLayerNormalization")
+def _embed_layer_norm(draft: Draft, node: Node) -> bool:
+    inputs = _padded(node, 18)
+    parts = zip(inputs[2:7], inputs[8:13], inputs[13:], strict=True)
+    floats = [
+        w and real(draft, node, w, Coding(scale, zero)) for w, scale, zero in parts
+    ]
+    return _float_twin(draft, node, [*inputs[:2], *floats, inputs[7]])
+
+
+def _float_twin(draft: Draft, node: Node, inputs: list[str]) -> bool:
+    op, name = node.op.removeprefix("Q"), plain_name(node.name)
+    draft.keep(replace(node, name=name, op=op, inputs=inputs))
+    return True
 
 
 @_rewrites("DynamicQuantizeLSTM")

@@ -203,7 +203,7 @@ def _outer_roles(
 
 
 def tensor_role(data: Stored, user: fx.Node) -> str:
-    if op_name(user).startswith(("quantization.", "packing.", "recurrent.")):
+    if op_name(user).startswith(("quantization.", "packing.", "bnb.", "recurrent.")):
         names = inspect.signature(user.target).parameters  # type: ignore[arg-type]
         given = zip(names, user.args, strict=False)
         for slot, operand in (*given, *user.kwargs.items()):

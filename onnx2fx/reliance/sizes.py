@@ -103,7 +103,7 @@ def _channel_norm(site: Site) -> Labels:
     return site.x
 
 
-@_rule("LayerNormalization", "RMSNormalization", "MatMulNBits")
+@_rule("LayerNormalization", "RMSNormalization", "MatMulNBits", "MatMulBnb4")
 def _over_features(site: Site) -> Labels:
     site.enforce(site.x[-1])
     return [*site.x[:-1], NOTHING]

@@ -1,13 +1,17 @@
 """onnxruntime's fused attention operators."""
 
+from typing import Any
+
 import torch
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.ir import dims
 from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.microsoft import DOMAIN, refuse
+from onnx2fx.ops.microsoft.quantized import dynamic_matmul, matmul_to_float
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import settings
 from onnx2fx.reader.model import Node
@@ -44,16 +48,41 @@ def attention(
     )
     packed = x @ weight if bias is None else x @ weight + bias
     packed.typed(shape=[*steps.sizes_of(x, 3)[:2], weight.dim_at(1)])
-    q, k, v = (
-        steps.split_heads(p, num_heads) for p in _thirds(packed, qkv_hidden_sizes)
-    )
-    if past is not None:
-        k, v = steps.appended(past[0], k), steps.appended(past[1], v)
+    q, k, v = _own_heads(_thirds(packed, qkv_hidden_sizes), num_heads, past)
     added = _additive(mask, attention_bias, k, mask_filter_value)
-    y = _attend(q, k, v, added, unidirectional, scale)
-    if not any(node.outputs[1:]):
-        return [y]
-    return [y, call(torch.stack, [k, v]).typed(k.dtype, [2, *steps.sizes_of(k, 4)])]
+    return _with_present(_attend(q, k, v, added, unidirectional, scale), k, v, node)
+
+
+@op("QAttention", domain=DOMAIN, fold=False)
+def quantized_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = _FILL,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    node: Node,
+) -> list[Tensor]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    if (floats := _before_quantising(x, x_scale, x_zero)) is not None:
+        packed = dynamic_matmul(floats, weight, weight_scale, weight_zero, bias)
+    else:
+        zeros = x_zero, weight_zero
+        packed = matmul_to_float(x, weight, x_scale, weight_scale, *zeros, bias)
+    packed.typed(shape=[*steps.sizes_of(x, 3)[:2], weight.dim_at(1)])
+    q, k, v = _own_heads(_thirds(packed, ()), num_heads, past)
+    added = _additive(mask, None, k, mask_filter_value)
+    return _with_present(_attend(q, k, v, added, unidirectional, scale), k, v, node)
 
 
 @op("MultiHeadAttention", domain=DOMAIN)
@@ -104,6 +133,30 @@ def multi_head_attention(
         raise UnsupportedError("unidirectional needs as many new keys as queries")
     added = _additive(mask, attention_bias, k, mask_filter_value)
     return [_attend(q, k, v, added, unidirectional, scale), k, v]
+
+
+def _before_quantising(codes: Tensor, *coding: Tensor | None) -> Tensor | None:
+    """The input of the DynamicQuantizeLinear whose three outputs these are."""
+    source: Any = codes.node.args[0] if op_name(codes.node) == "getitem" else None
+    if op_name(source) != "quantization.dynamic_quantize":
+        return None
+    found = [None if each is None else each.node.args for each in coding]
+    floats = Tensor(source.args[0])
+    fits = found == [(source, 1), (source, 2)] and floats.dtype == torch.float32
+    return floats if fits else None
+
+
+def _own_heads(parts: list[Tensor], count: int, past: Tensor | None) -> list[Tensor]:
+    q, k, v = (steps.split_heads(part, count) for part in parts)
+    if past is None:
+        return [q, k, v]
+    return [q, steps.appended(past[0], k), steps.appended(past[1], v)]
+
+
+def _with_present(y: Tensor, k: Tensor, v: Tensor, node: Node) -> list[Tensor]:
+    if not any(node.outputs[1:]):
+        return [y]
+    return [y, call(torch.stack, [k, v]).typed(k.dtype, [2, *steps.sizes_of(k, 4)])]
 
 
 def _thirds(packed: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:

@@ -1,18 +1,22 @@
 """Layer norms with the sum that comes before them fused in."""
 
 import operator
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.ir.nodes import DEVICE
-from onnx2fx.ir.values import Tensor, call
+from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.normalization import layer_norm, normalize_layer, rms_norm
+from onnx2fx.ops.quantization import dequantize, given
 from onnx2fx.ops.registry import op
 from onnx2fx.reader.model import Node
+from onnx2fx.runtime import quantization
 
 
 # onnxruntime registers this one in the default domain.
@@ -81,22 +85,86 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # says only whether the second output is used
 ) -> list[Tensor]:
+    tables = [
+        None if table is None else partial(_rows, table)
+        for table in (words, positions, segments)
+    ]
+    total = _embedded(ids, position_ids, segment_ids, tables)
+    total.typed(words.dtype, [*sizes_of(ids, 2), words.dim_at(1)])
+    return [
+        normalize_layer(total, gamma, beta, -1, epsilon),
+        _lengths(ids, mask),
+        total,
+    ]
+
+
+@op("QEmbedLayerNormalization", domain=DOMAIN, fold=False)
+def quantized_embed_layer_norm(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    *coding: Tensor | None,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    """`coding` has a scale for each of the five weights, and then a zero point."""
+    if len(coding) != 10:
+        raise InvalidModelError("it takes 18 inputs")
+    weights = words, positions, segments, gamma, beta
+    parts: list[Any] = list(zip(weights, coding[:5], coding[5:], strict=True))
+    if any(w is not None and scale is None for w, scale, _ in parts):
+        raise InvalidModelError("each weight needs a scale")
+    tables = [None if p[0] is None else partial(_real_rows, *p) for p in parts[:3]]
+    total = _embedded(ids, None, segment_ids, tables)
+    total.typed(torch.float32, [*sizes_of(ids, 2), words.dim_at(1)])
+    gamma, beta = (_real_vector(*part) for part in parts[3:])
+    return [normalize_layer(total, gamma, beta, -1, epsilon), _lengths(ids, mask)]
+
+
+def _rows(table: Tensor, ids: Tensor) -> Tensor:
+    return call(F.embedding, ids, table)
+
+
+def _real_rows(table: Tensor, scale: Tensor, zero: Tensor, ids: Tensor) -> Tensor:
+    return dequantize(table[ids], scale, zero)
+
+
+def _real_vector(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """Stored as the floats that it stands for, so that a float layer can hold it."""
+    data, *others = (each.stored for each in given(codes, scale, zero))
+    if not (data and all(others)):
+        return dequantize(codes, scale, zero)
+    floats = data.computed(
+        "dequantised", quantization.dequantize, data.shape, scale.dtype, *others
+    )
+    floats.name, floats.learned = data.name.removesuffix("_quantized"), True
+    return constant(floats)
+
+
+def _embedded(
+    ids: Tensor, position_ids: Tensor | None, segment_ids: Tensor | None, tables: Any
+) -> Tensor:
+    """`tables` look up words, positions and segments."""
+    words, positions, segments = tables
     if (segment_ids is None) != (segments is None):
         raise InvalidModelError("segment ids and their table must be given together")
-    batch, tokens = sizes_of(ids, 2)
     if position_ids is None:
         position_ids = call(torch.arange, ids.size(1), dtype=torch.int64, device=DEVICE)
-        position_ids.typed(torch.int64, [tokens])
-    total = call(F.embedding, ids, words) + call(F.embedding, position_ids, positions)
-    if segments is not None:
-        total = total + call(F.embedding, segment_ids, segments)
-    total.typed(words.dtype, [batch, tokens, words.dim_at(1)])
+        position_ids.typed(torch.int64, sizes_of(ids, 2)[1:])
+    total: Tensor = words(ids) + positions(position_ids)
+    return total if segments is None else total + segments(segment_ids)
+
+
+def _lengths(ids: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         lengths = ids.new_zeros(ids.size(0))
     else:
         lengths = call(operator.eq, mask, 1).sum(dim=1, dtype=torch.int32)
-    y = normalize_layer(total, gamma, beta, -1, epsilon)
-    return [y, lengths.typed(torch.int32, [batch]), total]
+    return lengths.typed(torch.int32, sizes_of(ids, 2)[:1])
 
 
 def _sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:

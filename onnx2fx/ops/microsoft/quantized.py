@@ -16,8 +16,9 @@ from onnx2fx.ops.quantization import given
 from onnx2fx.ops.recurrent import activation_functions
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import settings
-from onnx2fx.runtime import packing, quantization, quantized_lstm
+from onnx2fx.runtime import bnb, packing, quantization, quantized_lstm
 
+BNB4_TYPES = {0: "fp4", 1: "nf4"}
 _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 
 
@@ -105,6 +106,33 @@ def matmul_n_bits(
     layout = {"shape": (N, K), "bits": bits, "block_size": block_size}
     weight = call(packing.unpack_weight, *operands, **layout)
     return call(F.linear, *given(x, weight.typed(scales.dtype, (N, K)), bias))
+
+
+@op("MatMulBnb4", domain=DOMAIN, fold=False)
+def matmul_bnb4(
+    x: Tensor,
+    packed: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,  # only chooses a kernel
+) -> Tensor:
+    if quant_type not in BNB4_TYPES:
+        raise InvalidModelError(f"quant_type can't be {quant_type}")
+    if block_size < 2 or block_size % 2:
+        raise InvalidModelError("block_size must be positive and even")
+    for name, data, step in (("B", packed, 2), ("absmax", absmax, block_size)):
+        size = dims.static(data.shape)
+        if size and dims.product(size) != -(-N * K // step):
+            raise InvalidModelError(f"{name} of shape {list(size)} doesn't fit K and N")
+    layout = {"block_size": block_size, "quant_type": BNB4_TYPES[quant_type]}
+    weight = call(bnb.unpack_bnb4, packed, absmax, shape=(N, K), **layout)
+    weight.typed(absmax.dtype, (N, K))
+    return call(F.linear, x, weight) if transB else x @ weight
 
 
 @op("GatherBlockQuantized", domain=DOMAIN, fold=False)

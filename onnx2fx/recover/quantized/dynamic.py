@@ -27,6 +27,7 @@ from onnx2fx.recover.quantized.tensors import (
     twin,
 )
 from onnx2fx.runtime import dynamic_layers as layers
+from onnx2fx.runtime.bnb import Bnb4Linear
 from onnx2fx.runtime.packed_layers import PackedLinear
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
@@ -129,6 +130,8 @@ def _convolution(node: fx.Node) -> _Call | None:
 
 def _packed(node: fx.Node) -> _Call | None:
     unpacking: Any = node.args[1]
+    if op_name(unpacking) == "bnb.unpack_bnb4":
+        return _bnb4(node, unpacking)
     if op_name(unpacking) != "packing.unpack_weight" or node.kwargs:
         return None
     packed, scale, zero = stored_operands(unpacking.args, 3) or [None] * 3
@@ -158,6 +161,24 @@ def _packed(node: fx.Node) -> _Call | None:
     if scale.dtype != torch.float32:
         arguments["dtype"] = scale.dtype
     layer = Layer(PackedLinear, arguments, tensors)
+    return _Call(node, layer, packed, unpacking, bias, (rows,))
+
+
+def _bnb4(node: fx.Node, unpacking: Any) -> _Call | None:
+    packed, absmax = map(stored, unpacking.args)
+    biases = stored_operands(node.args[2:], 1)
+    if not (packed and absmax and biases) or absmax.learned or node.kwargs:
+        return None
+    layout, [bias] = dict(unpacking.kwargs), biases
+    rows, columns = layout.pop("shape")
+    if bias and not (bias.learned and bias.shape == (rows,)):
+        return None
+    arguments = {"in_features": columns, "out_features": rows, "bias": bool(bias)}
+    if absmax.dtype != torch.float32:
+        layout["dtype"] = absmax.dtype
+    tensors = {"weight": packed.flattened, "absmax": own_copy(absmax, (absmax.numel,))}
+    tensors |= {"bias": bias} if bias else {}
+    layer = Layer(Bnb4Linear, arguments | layout, tensors)
     return _Call(node, layer, packed, unpacking, bias, (rows,))
 
 
