@@ -88,7 +88,7 @@ def measure(path: Path) -> Score:
     }
     model = parse_model(proto, DataFiles(path.absolute(), embedded))
     program = to_program(model, Options())
-    run(program, recovery_passes(flat=False))
+    run(program, recovery_passes(Options()))
     return compare(original, program)
 
 

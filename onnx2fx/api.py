@@ -1,7 +1,7 @@
 """The Python interface."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,5 +63,5 @@ def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     settings = Options.of(options)
     with about(source):
         program = pipeline.to_program(read(source, settings), settings)
-        run(program, recovery_passes(flat=True))
+        run(program, recovery_passes(replace(settings, flat=True)))
         return runnable(program).eval()

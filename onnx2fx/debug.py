@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     options = Options.of_flags(args)
-    names = [each.name for each in (*passes(options), *recovery_passes(options.flat))]
+    names = [each.name for each in (*passes(options), *recovery_passes(options))]
     unknown = {*args.dump_after} - {*names, "all"} | {*args.skip} - {
         *names,
         *RULE_NAMES,

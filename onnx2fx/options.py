@@ -6,6 +6,7 @@ entry of the stamp. Its default must stay what onnx2fx did before the field exis
 
 import argparse
 import ast
+import hashlib
 import json
 import os
 import re
@@ -33,6 +34,16 @@ def _assignment(text: str) -> tuple[str, Any]:
     )
 
 
+@dataclass(frozen=True)
+class Recorded:
+    """Stands for the inputs of `batch_norm`, of which a stamp holds only a hash.
+
+    They decide the norms' statistics, but neither the code nor any result.
+    """
+
+    digest: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     flat: bool = _flag("print one class with one forward, not a tree of modules")
@@ -56,6 +67,14 @@ class Options:
             "metavar": "VALUE",
         },
     )
+    batch_norm: str | os.PathLike[str] | Recorded | None = field(
+        default=None,
+        metadata={
+            "help": "put folded BatchNorm layers back, calibrated on these real inputs",
+            "metavar": "FILE.npz",
+            "action": "store",
+        },
+    )
     plugin: Sequence[str | os.PathLike[str]] = field(
         default=(),
         metadata={
@@ -70,6 +89,13 @@ class Options:
         object.__setattr__(self, "plugin", (plugins,) if single else tuple(plugins))
         object.__setattr__(self, "fix", _fixed_values(self.fix or {}))
         object.__setattr__(self, "cut", _cut_names(self.cut or ()))
+        if not isinstance(self.batch_norm, Recorded | None):
+            if not isinstance(self.batch_norm, str | os.PathLike):
+                raise UsageError(
+                    "batch_norm must be the path of an .npz file of inputs"
+                )
+            if not os.path.isfile(self.batch_norm):
+                raise UsageError(f"there is no file {os.fspath(self.batch_norm)}")
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -105,7 +131,10 @@ class Options:
         words = [w for w in "".join(lines[-1:]).split() if w not in ("none", "plugin")]
         try:
             parts = [word.partition("=") for word in words]
-            return cls.of({name: json.loads(text or "true") for name, _, text in parts})
+            found = {name: json.loads(text or "true") for name, _, text in parts}
+            if "batch_norm" in found:
+                found["batch_norm"] = Recorded(found["batch_norm"])
+            return cls.of(found)
         except (ValueError, UsageError) as error:
             raise UsageError(
                 f"can't read the options in the module's stamp ({error}); "
@@ -119,11 +148,21 @@ class Options:
 
     def stamp_words(self) -> list[str]:
         """Only the chosen ones, so that a new option leaves old stamps as they are."""
+        chosen = self.chosen()
+        if self.batch_norm:
+            chosen["batch_norm"] = _digest(self.batch_norm)
         return [
             name if value is True else f"{name}={_word(value)}"
-            for name, value in self.chosen().items()
+            for name, value in chosen.items()
             if name != "plugin"  # holds paths
         ]
+
+
+def _digest(inputs: str | os.PathLike[str] | Recorded) -> str:
+    if isinstance(inputs, Recorded):
+        return inputs.digest
+    with open(inputs, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _word(value: Any) -> str:

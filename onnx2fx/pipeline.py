@@ -73,7 +73,7 @@ def translate(
 ) -> Translation:
     """`title` is what the generated docstring calls the model."""
     program = to_program(model, options, **debugging)
-    run(program, recovery_passes(options.flat), **debugging)
+    run(program, recovery_passes(options), **debugging)
     warnings = program.warnings + [_TRAINING_MODE] * bool(program.training)
     printed = print_file(program, title)
     return Translation(printed, program.tensors, warnings, program.training)

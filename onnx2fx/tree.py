@@ -35,7 +35,7 @@ class Branch:
 
 def module_tree(model: Model) -> Branch:
     program = to_program(model, Options())
-    run(program, recovery_passes(flat=False))
+    run(program, recovery_passes(Options()))
     return _branch("", program.root, print_file(program, "").names)
 
 

@@ -26,6 +26,16 @@ class Record(Enum):
     NONE = auto()
 
 
+@dataclass(frozen=True)
+class RestoredNorm:
+    """A BatchNorm that `--batch-norm` put back, and what the file has in its place."""
+
+    norm: Layer
+    shift: Stored
+    scale: Stored | None = None
+    convolution: Layer | None = None  # or else its weight holds the scale
+
+
 @dataclass
 class Program:
     model: Model
@@ -35,6 +45,7 @@ class Program:
     optional: list[Port] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)  # in the order of lowering
     required: list[Requirement] = field(default_factory=list)
+    restored: list[RestoredNorm] = field(default_factory=list)
     dtype: torch.dtype | None = None  # the one that `.half()` and its kin replace
     record: Record = Record.NONE
     class_names: dict[Path, str] = field(default_factory=dict)  # as the file has them

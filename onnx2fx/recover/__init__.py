@@ -6,10 +6,12 @@ is dropped. So no way of finding modules can change a result.
 
 from functools import partial
 
+from onnx2fx.options import Options
 from onnx2fx.passes.numerics.model_dtype import find_model_dtype
 from onnx2fx.passes.runner import Pass
 from onnx2fx.recover.affine import make_affines
 from onnx2fx.recover.arguments import name_arguments
+from onnx2fx.recover.batch_norms import restore_batch_norms
 from onnx2fx.recover.blocks.dense import extend_concatenations
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
@@ -28,7 +30,8 @@ from onnx2fx.recover.value_names import name_values
 _ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
 
 
-def recovery_passes(flat: bool) -> list[Pass]:
+def recovery_passes(options: Options) -> list[Pass]:
+    flat, inputs = options.flat, options.batch_norm
     passes = [
         Pass("make_static_layers", make_static_layers),
         Pass("read_scopes", read_scopes),
@@ -36,6 +39,7 @@ def recovery_passes(flat: bool) -> list[Pass]:
         Pass("make_dynamic_layers", make_dynamic_layers),
         Pass("make_affines", make_affines),
         Pass("make_layers", make_layers),
+        Pass("restore_batch_norms", partial(restore_batch_norms, inputs=inputs)),
         Pass("find_model_dtype", find_model_dtype),
         Pass("extend_concatenations", extend_concatenations),
         Pass("name_sizes", name_sizes),

@@ -17,7 +17,7 @@ Inputs = str | os.PathLike[str] | Mapping[str, Any]
 
 def read_inputs(graph: Graph, inputs: Inputs | None) -> dict[str, Any]:
     if isinstance(inputs, str | os.PathLike):
-        inputs = _read_npz(inputs)
+        inputs = read_npz(inputs)
     ports = {port.name: port for port in graph.inputs}
     given = {}
     for name, value in (inputs or {}).items():
@@ -32,7 +32,7 @@ def read_inputs(graph: Graph, inputs: Inputs | None) -> dict[str, Any]:
     return given
 
 
-def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)

@@ -28,7 +28,7 @@ SIGNATURES = {
 }
 FLAGS = {
     "convert": "-o --output --jobs --force --verify --json --quiet --flat "
-    "--explicit-broadcast --free-batch --dequantize --fix --cut --plugin",
+    "--explicit-broadcast --free-batch --dequantize --fix --cut --batch-norm --plugin",
     "verify": "--module --inputs --dim --device --rtol --atol --plugin --json",
     "inspect": "--values --tree --plugin --json",
 }
@@ -63,6 +63,7 @@ def test_the_options():
         "dequantize": False,
         "fix": {},
         "cut": (),
+        "batch_norm": None,
         "plugin": (),
     }
 
