@@ -3,10 +3,15 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onnx2fx.runtime.quantization import dynamic_conv, dynamic_linear
+from onnx2fx.runtime.quantization import dynamic_conv, with_gradient_of
 from onnx2fx.runtime.quantized_layers import hold_integers, window_of
+from onnx2fx.runtime.recording import is_recording
+
+# Without these instructions, torch's private int8 product is slower than floats.
+HAS_VNNI = torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
 class DynamicLinear(nn.Linear):
@@ -27,8 +32,34 @@ class DynamicLinear(nn.Linear):
         self.weight = self.weight.reshape(self.in_features, self.out_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = dynamic_linear(x, self.weight, self.scale, self.zero_point)
-        return y if self.bias is None else y + self.bias
+        # A last row of zeros puts zero in the range, and becomes the zero point.
+        rows = F.pad(x.detach().float().reshape(-1, self.in_features), (0, 0, 0, 1))
+        low, high = rows.aminmax()
+        # By a tensor: CUDA divides by a number through its reciprocal, rounding twice.
+        step = ((high - low) / low.new_full((), 255)).clamp_min_(2**-126)
+        codes = rows.div_(step).round_().sub_(low.div(step).round_()).clamp_(0, 255)
+        sums = self.multiply(codes)
+        y = (sums[:-1] - sums[-1]).float().mul_(step * self.scale.float())
+        y = y.view(*x.shape[:-1], self.out_features)
+        if x.requires_grad:
+            weight = (self.weight.float() - self.zero_point) * self.scale
+            y = with_gradient_of(x.float() @ weight, y)
+        return y.to(x.dtype) if self.bias is None else y.to(x.dtype) + self.bias
+
+    def multiply(self, codes: Tensor) -> Tensor:
+        """The exact int32 product with the weight, less its zero point."""
+        weight, zero = self.weight, self.zero_point.int()
+        if HAS_VNNI and codes.is_cpu and not is_recording():
+            if weight.dtype == torch.uint8:
+                weight, zero = (weight ^ 128).view(torch.int8), zero - 128
+            sums = torch._int_mm(codes.byte(), weight)
+        else:  # float32 is exact for 256 terms
+            parts = zip(codes.split(256, dim=1), weight.split(256), strict=True)
+            device = "cpu" if codes.is_meta else codes.device.type
+            with torch.autocast(device, enabled=False):
+                first, *others = ((a @ b.float()).int() for a, b in parts)
+            sums = sum(others, start=first)
+        return sums.addcmul_(codes.sum(dim=1, keepdim=True).int(), zero, value=-1)
 
 
 class DynamicConv(nn.Module):

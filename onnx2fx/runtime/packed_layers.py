@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onnx2fx.runtime.packing import unpack_weight
+from onnx2fx.runtime.packing import split_bytes, unpack_blocks
+from onnx2fx.runtime.recording import is_recording
 
 
 class PackedLinear(nn.Linear):
     """Its weight stays packed, with a scale for each block of a row."""
 
     zero_point: Tensor | None
+    columns: tuple[Any, ...] = (None,)
 
     def __init__(
         self,
@@ -33,12 +35,35 @@ class PackedLinear(nn.Linear):
         self.register_buffer("zero_point", None if symmetric else zeros)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = unpack_weight(
-            self.weight,
-            self.scale,
-            self.zero_point,
-            shape=(self.out_features, self.in_features),
-            bits=self.bits,
-            block_size=self.block_size,
-        )
-        return F.linear(x, weight, self.bias)
+        if self.can_look_up(x):
+            y = torch.stack([self.look_up(row) for row in x.reshape(-1, x.shape[-1])])
+            y = y.view(*x.shape[:-1], self.out_features)
+            return y if self.bias is None else y + self.bias
+        weight = unpack_blocks(self.weight, self.scale, self.zero_point, self.bits)
+        return F.linear(x, weight[:, : self.in_features], self.bias)
+
+    def can_look_up(self, x: Tensor) -> bool:
+        """For a few tokens, a private CPU kernel is faster than unpacking."""
+        if torch.compiler.is_compiling() or is_recording() or x.requires_grad:
+            return False
+        fits = self.out_features % 2 == self.in_features % self.block_size == 0
+        plain = x.is_cpu and x.dtype == torch.float32 and not self.weight.is_inference()
+        return self.bits == 4 and fits and plain and 0 < x.numel() <= 3 * x.shape[-1]
+
+    def look_up(self, row: Tensor) -> Tensor:
+        """Sum each block of the weight's columns as a bag of embeddings, in float32."""
+        key = self.weight.data_ptr(), self.weight._version
+        if self.columns[0] != key:  # a transposed copy, until the weight changes
+            codes = split_bytes(self.weight, 4).flatten(1)
+            pairs = (codes[::2] | codes[1::2] << 4).T
+            scale_and_shift = row.new_tensor([[1, -8]] * len(row)).half()
+            table = torch.cat([pairs, scale_and_shift.view(torch.uint8)], dim=1)
+            self.columns = key, table, self.weight  # held, so its address isn't reused
+        x = row.contiguous().view(self.in_features // self.block_size, self.block_size)
+        bags = torch.arange(self.in_features, device=x.device).view_as(x)
+        add_up = torch.ops.quantized.embedding_bag_4bit_rowwise_offsets
+        sums: Tensor = add_up(self.columns[1], bags, per_sample_weights=x)
+        if self.zero_point is not None:
+            zero = split_bytes(self.zero_point, 4).T[: len(x)].float() - 8
+            sums -= zero * x.sum(dim=1, keepdim=True)
+        return sums.mul_(self.scale.T).sum(dim=0)

@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx2fx.runtime.quantization import dequantize
+from onnx2fx.runtime.recording import is_recording
 
 
 def bit_fields(data: Tensor, bits: int, run: int = 1, width: int = 8) -> Tensor:
@@ -46,6 +47,29 @@ def unpack_codes(
     bits = split_digits(words.movedim(axis, -1), 2, 8 * words.dtype.itemsize)
     codes = split_digits(join_digits(bits, 2, width), radix, group_size)
     return codes.narrow(-1, 0, count).to(torch.uint8).movedim(-1, axis)
+
+
+def split_bytes(data: Tensor, bits: int) -> Tensor:
+    """Give each field of `bits` bits along the last axis a byte, lowest first."""
+    if is_recording():  # a trace can't hold a view as another dtype
+        fields = [data >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+        return torch.stack(fields, dim=-1).flatten(-2)
+    wide = data.to({8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits])
+    for _ in range(8 // bits - 1):
+        wide = wide | wide << (8 - bits)
+    return wide.view(torch.uint8) & ((1 << bits) - 1)
+
+
+def unpack_blocks(
+    packed: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
+) -> Tensor:
+    """Rows of floats, from codes of shape (..., blocks, bytes)."""
+    steps = split_bytes(packed, bits).float()
+    if zero_point is None:
+        steps -= 2 ** (bits - 1)
+    else:
+        steps -= split_bytes(zero_point, bits)[..., : scale.shape[-1], None].float()
+    return steps.mul_(scale[..., None].float()).flatten(-2).to(scale.dtype)
 
 
 def unpack_weight(

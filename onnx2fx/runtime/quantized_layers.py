@@ -23,10 +23,14 @@ class Quantizer(nn.Module):
         return self.from_steps(x.float() / self.scale.float())
 
     def from_steps(self, steps: Tensor) -> Tensor:
+        """Works in place, since new memory costs more than the arithmetic."""
         zero, limits = self.zero_point.float(), torch.iinfo(self.zero_point.dtype)
-        steps = steps.clamp(limits.min - zero, limits.max - zero)
-        steps = steps + (steps.round() - steps).detach()  # the gradient passes through
-        return (steps * self.scale.float()).to(self.scale.dtype)
+        steps = steps.clamp_min_(limits.min - zero).clamp_max_(limits.max - zero)
+        if steps.requires_grad:  # the gradient passes through
+            steps = steps + (steps.round() - steps).detach()
+        else:
+            steps.round_()
+        return steps.mul_(self.scale.float()).to(self.scale.dtype)
 
 
 class QuantizedAffine(nn.Module):
@@ -76,8 +80,8 @@ class QuantizedLayer(nn.Module):
         self.output = Quantizer(output_dtype) if output_dtype else nn.Identity()
 
     def float_weight(self) -> Tensor:
-        steps = self.weight.float() - self.zero_point.float()
-        return (steps * self.scale.float()).to(self.scale.dtype)
+        steps = self.weight.float().sub_(self.zero_point.float())
+        return steps.mul_(self.scale.float()).to(self.scale.dtype)
 
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):
