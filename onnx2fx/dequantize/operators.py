@@ -1,5 +1,6 @@
 """The float form of each quantised operator. A rewrite declines by returning False."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -155,42 +156,65 @@ def _detached_bias(draft: Draft, node: Node) -> bool:
 @_rewrites("MatMulNBits")
 def _matmul_n_bits(draft: Draft, node: Node) -> bool:
     x, *names, bias = _padded(node, 6)
-    get, scales = node.attributes.get, draft.constant(names[1])
+    get = node.attributes.get
     shape, bits, size = (get("N", 0), get("K", 0)), get("bits", 4), get("block_size", 0)
-    if not scales or not all(shape) or bits not in (2, 4, 8) or get("weight_prepacked"):
+    if get("weight_prepacked"):
         return False
+    if weight := _unpacked(draft, names, shape, bits, size):
+        _linear(draft, node, x, draft.add(node, "Transpose", [weight]), bias)
+    return weight is not None
+
+
+def _unpacked(
+    draft: Draft, names: list[str], shape: tuple[int, int], bits: int, size: int
+) -> str | None:
+    """One matrix for a head and an embedding, which read the codes in two shapes."""
+    names = [_unreshaped(draft, name) for name in [*names, ""][:4]]
+    scales = draft.constant(names[1])
+    if not scales or not all(shape) or bits not in (2, 4, 8):
+        return None
     unpack = partial(unpack_weight, shape=shape, bits=bits, block_size=size)
-    variant = shape, bits, size
-    weight = derived(
-        draft,
-        names,
-        lambda *parts: unpack(*parts).T,
-        shape[::-1],
-        scales.dtype,
-        variant,
+    return derived(draft, names, unpack, shape, scales.dtype, (shape, bits, size))
+
+
+def _unreshaped(draft: Draft, name: str) -> str:
+    view = draft.producer(name, "Reshape")
+    return view.inputs[0] if view else name
+
+
+def _static_shape(draft: Draft, name: str) -> tuple[int, ...]:
+    """Of a stored tensor, or of its reshape to stored sizes. Empty if unknown."""
+    data, view = (
+        draft.constant(_unreshaped(draft, name)),
+        draft.producer(name, "Reshape"),
     )
-    return weight is not None and _linear(draft, node, x, weight, bias)
+    if not (data and view):
+        return data.shape if data else ()
+    sizes = draft.constant(view.inputs[-1])
+    shape = sizes.read().flatten().tolist() if sizes and view.inputs[1:] else [0]
+    known = math.prod(size for size in shape if size != -1)
+    shape = [data.numel // max(known, 1) if size == -1 else size for size in shape]
+    fits = math.prod(shape) == data.numel and min(shape, default=0) > 0
+    return tuple(shape) if fits else ()
 
 
 @_rewrites("GatherBlockQuantized")
 def _gather(draft: Draft, node: Node) -> bool:
     table, indices, *rest = _padded(node, 4)
-    codes, scales, get = (
-        draft.constant(table),
-        draft.constant(rest[0]),
-        node.attributes.get,
-    )
-    if not codes or not scales or not codes.shape:
+    stated, table = _static_shape(draft, table), _unreshaped(draft, table)
+    codes, scales = draft.constant(table), draft.constant(rest[0])
+    if not codes or not scales or not stated:
         return False
+    get = node.attributes.get
     bits = get("bits", 4) if codes.dtype == torch.uint8 and not codes.narrow else None
     axis, block_axis = get("gather_axis", 0), get("quantize_axis", 1)
-    size, shape = get("block_size", 128), list(codes.shape)
+    size, shape = get("block_size", 128), list(stated)
     shape[-1] *= 8 // (bits or 8)
 
     def recipe(data: torch.Tensor, *parts: torch.Tensor) -> torch.Tensor:
-        every = torch.arange(data.shape[axis], device="cpu")
+        every = torch.arange(stated[axis], device="cpu")
         return gather_quantized(
-            data,
+            data.reshape(stated),
             every,
             *parts,
             block_size=size,
@@ -199,8 +223,11 @@ def _gather(draft: Draft, node: Node) -> bool:
             block_axis=block_axis,
         )
 
-    variant = bits, block_axis, size
-    weight = derived(draft, [table, *rest], recipe, shape, scales.dtype, variant)
+    names, variant = [table, *rest], (bits, block_axis, size, stated)
+    if bits and size and len(shape) == 2 and block_axis in (1, -1):
+        weight = _unpacked(draft, names, (shape[0], shape[1]), bits, size)
+    else:
+        weight = derived(draft, names, recipe, shape, scales.dtype, variant)
     if weight:
         draft.add(node, "Gather", [weight, indices], node.outputs, axis=axis)
     return weight is not None

@@ -87,7 +87,7 @@ def derived(
         weight = codes.computed(
             "dequantised", read, shape, dtype, *filter(None, others)
         )
-        weight.name = plain_name(codes.name)
+        weight.name, weight.former = plain_name(codes.name), plain_name(codes.former)
         owner.floats[key] = owner.store(weight)
     return owner.floats[key]
 

@@ -57,7 +57,7 @@ def size(x: Tensor) -> Host:
 
 
 @op("Reshape")
-def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor | Stored:
     if isinstance(shape, HostList):
         result = (
             x.reshape(shape) if allowzero else call(shapes.reshape_keeping, x, shape)
@@ -75,6 +75,10 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
         total, known = math.prod(before), math.prod(s for s in after if s != -1)
         if total % known if -1 in after and known else total != known:
             raise InvalidModelError(f"can't reshape {list(before)} to {list(after)}")
+        is_packed = x.dtype == torch.uint8 and {len(before), len(after)} == {2, 3}
+        if is_packed and x.stored and x.stored.initializer and total:
+            # Packed codes that an embedding shares with a head keep their name.
+            return x.stored.reshaped([total // known if s == -1 else s for s in after])
     return x.reshape(*sizes) if sizes else x.reshape(())
 
 

@@ -14,6 +14,7 @@ from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.scalars import Scalar, minimum, value_of
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
+from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime.slicing import from_start, strided_slice
 
 # Exporters write "to the end" as INT32_MAX, INT64_MAX or thereabouts.
@@ -108,7 +109,9 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if host and host.items.ndim == 0:
         return index(x, {axis: host.items.item()})
     if x.stored and x.stored.learned and x.rank == 2 and axis == 0:
-        return _look_up(x, indices)
+        return _look_up(x, x.stored, indices)
+    if x.rank == 2 and axis == 0 and (matrix := _tied_matrix(x.node)):
+        return _look_up(x, matrix, indices)
     if host and host.items.ndim == 1 and (picks := fixed(tuple(host.items))):
         if (part := _as_slice(picks, x.dim_at(axis))) is not None:
             return index(x, {axis: part})
@@ -126,10 +129,17 @@ def _as_slice(picks: tuple[int, ...], size: dims.Dim | None) -> slice | None:
     return None
 
 
-def _look_up(table: Tensor, indices: Tensor) -> Tensor:
-    assert table.stored
+def _tied_matrix(table: fx.Node) -> Stored | None:
+    """A head's matrix that is transposed into a table. No checkpoint has its layout."""
+    data = stored(table.args[0]) if has(table, Trait.PERMUTE) else None
+    return (
+        data if data and data.learned and (data.former or not data.is_named) else None
+    )
+
+
+def _look_up(table: Tensor, data: Stored, indices: Tensor) -> Tensor:
     # An embedding refuses negative indices, and one exported from torch never had any.
-    if not table.stored.name.endswith("weight") and _may_be_negative(indices.node):
+    if not data.name.endswith("weight") and _may_be_negative(indices.node):
         indices = call(from_start, indices, table.size(0)).like(indices)
     return call(F.embedding, indices, table)
 

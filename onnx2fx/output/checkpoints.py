@@ -1,6 +1,6 @@
 """Lets a loaded module take the checkpoints that an older release's module wrote."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,19 @@ class OlderKeys:
     def __call__(
         self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     ) -> None:
-        present = module.state_dict()
+        present, moved = module.state_dict(), dict[str, torch.Tensor]()
         for key, names in self.aliases.items():
             found = [prefix + name for name in names if prefix + name in state]
             if found and key in present and prefix + key not in state:
-                value, shape = state.pop(found[0]), present[key].shape
+                value, shape = state[found[0]], present[key].shape
+                moved[found[0]] = value  # it may fill a tied layer too
                 value = value.T if key in self.transposed else value
                 if value.numel() == 1:  # one scale, where the layer has one per channel
                     value = value.flatten().repeat(shape.numel())
                 state[prefix + key] = value.reshape(shape)
+        for key in [key for key in state if key.removeprefix(prefix) not in present]:
+            if key in moved or _repeats_codes(state[key], moved.values()):
+                del state[key]
         missing = {key for key in present if prefix + key not in state}
         if missing <= self.literals.keys():  # or else it is only part of a checkpoint
             for key in missing:
@@ -57,10 +61,32 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
         named = data.initializer and len(path) > 1
         if data.loose and data.numel <= MAX_LITERAL_ITEMS and not named:
             literals[key] = data.copy()
+    flipped = [key for key in aliases if _is_transposed(tensors[key])]
+    for key, data in tensors.items():
+        if data.former:
+            aliases.setdefault(key, []).extend(_with_suffix(key, tensors))
+            # A matrix that an embedding shares with a head was left as the file has it.
+            is_shared = key.replace(".", "_") != data.name.replace(".", "_")
+            flipped += [key] * (is_shared and data.learned and _is_transposed(data))
     if aliases or literals:
-        flipped = (key for key in aliases if _is_transposed(tensors[key]))
         hook = OlderKeys(aliases, literals, (*flipped,))
         module.register_load_state_dict_pre_hook(hook)
+
+
+def _with_suffix(key: str, tensors: Mapping[str, Stored]) -> list[str]:
+    """The file's name, or else the slot of a layer that was named after its weight."""
+    layer, _, slot = key.rpartition(".")
+    former, weight = tensors[key].former, tensors.get(f"{layer}.weight", tensors[key])
+    holder = weight.former.rpartition(".")[0]
+    names = [former, f"{holder}.{slot}"]
+    return [*names, former.replace(".", "_"), f"{holder.replace('.', '_')}.{slot}"]
+
+
+def _repeats_codes(value: Any, others: Iterable[torch.Tensor]) -> bool:
+    """Whether it is a copy of packed codes, as a small tied embedding had."""
+    if not isinstance(value, torch.Tensor) or value.dtype != torch.uint8:
+        return False
+    return any(torch.equal(value.flatten(), other.flatten()) for other in others)
 
 
 def _is_transposed(data: Stored) -> bool:

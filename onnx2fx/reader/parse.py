@@ -21,6 +21,7 @@ from onnx2fx.reader.order import sort_nodes
 from onnx2fx.reader.ports import read_port
 from onnx2fx.reader.recipes import Source
 from onnx2fx.reader.stored import Stored
+from onnx2fx.reader.suffixes import drop_suffixes
 
 _AGAIN = "download or export the model again"
 
@@ -45,6 +46,7 @@ def parse_model(proto: onnx.ModelProto, files: DataFiles) -> Model:
         raise _undefined(graph, graph.captures[0])
     if not graph.outputs:
         raise InvalidModelError(f"the graph has no outputs; {_AGAIN}")
+    drop_suffixes(graph)
     return Model(graph, opsets, proto, tuple(dict.fromkeys(files.used)))
 
 

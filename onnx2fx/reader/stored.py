@@ -44,6 +44,7 @@ class Stored:
     is_buffer: bool = False  # fixed, yet in the state dict however small it is
     loose: bool = False  # a float that no operator's schema calls a weight
     copy_of: Stored | None = None  # behind an Identity: a tie, or merely equal
+    former: str = ""  # the file's name for it, if `name` lacks an exporter's suffix
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "") -> Stored:

@@ -70,7 +70,9 @@ class _Uses:
             scope, used = notes(node).scope, weights(node)
             if (called := layer(node)) and called.tensors and called not in used:
                 used.append(called)
-            if op_name(node) == "linear":
+            if op_name(node) == "linear" or (
+                called and issubclass(called.cls, nn.Linear)
+            ):
                 self.projections.add(innermost(scope))
             self.uses.update((innermost(scope), member) for member in used)
             for level in scope:
@@ -104,7 +106,7 @@ class _Uses:
         """Whether an embedding's table has the name of the head that is tied to it."""
         named = (original_path(data) or ())[:-1]
         is_head = bool(named) and named in self.projections
-        return is_head and found.cls is nn.Embedding
+        return is_head and issubclass(found.cls, nn.Embedding)
 
     def keeps_names(self, found: Layer, own: list[Stored], path: Path | None) -> bool:
         """Whether a layer would rename weights that a checkpoint knows by name."""

@@ -18,6 +18,7 @@ from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import paths, roles
 from onnx2fx.recover.blocks.steps import kernel_of
 from onnx2fx.recover.dataflow import Dataflow, members
+from onnx2fx.recover.fusions import mend_scopes, name_before_fusion
 from onnx2fx.recover.paths import common_prefix, innermost, is_below
 
 _REPEAT = re.compile(r"(?:item_)?(.+)_\d+")
@@ -52,6 +53,7 @@ def read_scopes(program: Program) -> None:
             found = _if_nested(found)
         if any(found.values()) and 2 * len(found) >= len(steps):
             _correct_paths(found, class_names)
+            mend_scopes(found, flow)
             break
     else:
         class_names.clear()
@@ -120,7 +122,8 @@ class _FromFunctions:
 
 
 def _from_module_calls(source: Node) -> Scope | None:
-    return _module_calls(source.name) if source.name.startswith("/") else None
+    name = name_before_fusion(source)
+    return _module_calls(name) if name.startswith("/") else None
 
 
 def _module_calls(name: str) -> Scope:

@@ -28,6 +28,7 @@ from onnx2fx.recover.quantized.tensors import (
 )
 from onnx2fx.runtime import dynamic_layers as layers
 from onnx2fx.runtime.bnb import Bnb4Linear
+from onnx2fx.runtime.packed_embedding import PackedEmbedding
 from onnx2fx.runtime.packed_layers import PackedLinear
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
@@ -35,6 +36,7 @@ _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Conv1d: layers.DynamicConv1d,
     nn.Conv2d: layers.DynamicConv2d,
 }
+_LOOKUPS = ("getitem", "packing.gather_quantized")
 
 
 @dataclass
@@ -49,7 +51,7 @@ class _Call:
     @property
     def x(self) -> Any:
         """Read when it is needed, since another layer may have taken its place."""
-        lookups = (n for n in (self.node, self.reader) if op_name(n) == "getitem")
+        lookups = (n for n in (self.node, self.reader) if op_name(n) in _LOOKUPS)
         return next((node.args[1] for node in lookups), self.node.args[0])
 
 
@@ -134,34 +136,56 @@ def _packed(node: fx.Node) -> _Call | None:
         return _bnb4(node, unpacking)
     if op_name(unpacking) != "packing.unpack_weight" or node.kwargs:
         return None
-    packed, scale, zero = stored_operands(unpacking.args, 3) or [None] * 3
+    parts = stored_operands(unpacking.args, 3)
     biases = stored_operands(node.args[2:], 1)
-    if not (packed and scale and biases):
+    if not (parts and parts[0] and biases):
         return None
-    (rows, columns), bits, block_size = (
-        unpacking.kwargs[name] for name in ("shape", "bits", "block_size")
-    )
-    blocks, [bias] = -(-columns // block_size), biases
+    (rows, columns), [bias] = unpacking.kwargs["shape"], biases
+    arguments = {"in_features": columns, "out_features": rows, "bias": bool(bias)}
+    layer = _fill(Layer(PackedLinear, arguments), [*parts, bias], **unpacking.kwargs)
+    return _Call(node, layer, parts[0], unpacking, bias, (rows,)) if layer else None
+
+
+def _packed_table(node: fx.Node) -> _Call | None:
+    parts = stored_operands((node.args[0], *node.args[2:]), 3)
+    if not (parts and parts[0]) or node.kwargs.keys() != {"bits", "block_size"}:
+        return None
+    layout: Any = node.kwargs
+    if len(parts[0].shape) != 2 or not layout["block_size"]:
+        return None
+    rows, columns = parts[0].shape[0], parts[0].shape[1] * 8 // layout["bits"]
+    if columns % layout["block_size"]:
+        return None
+    layer = Layer(PackedEmbedding, {"num_embeddings": rows, "embedding_dim": columns})
+    filled = _fill(layer, [*parts, None], (rows, columns), **layout)
+    return _Call(node, layer, parts[0], node) if filled else None
+
+
+def _fill(
+    layer: Layer, parts: list[Stored | None], shape: Any, bits: int, block_size: int
+) -> Layer | None:
+    """Give a layer its packed weight, scales, zero points and bias, if they fit it."""
+    (packed, scale, zero, bias), (rows, columns) = parts, shape
+    if not scale:
+        return None
+    blocks = -(-columns // block_size)
     slots = {
         "weight": (packed, torch.uint8, (rows, blocks, block_size * bits // 8)),
         "scale": (scale, scale.dtype, (rows, blocks)),
         "zero_point": (zero, torch.uint8, (rows, -(-blocks * bits // 8))),
         "bias": (bias, scale.dtype, (rows,)),
     }
-    tensors = {}
-    for slot, (data, dtype, shape) in slots.items():
+    for slot, (data, dtype, sizes) in slots.items():
         if data is None:
             continue
-        fits = (data.dtype, data.numel) == (dtype, math.prod(shape))
+        fits = (data.dtype, data.numel) == (dtype, math.prod(sizes))
         if not (fits and data.numel) or data.learned != (slot == "bias"):
             return None
-        tensors[slot] = own_copy(data, shape)
-    arguments = {"in_features": columns, "out_features": rows, "bias": bool(bias)}
-    arguments |= {"bits": bits, "block_size": block_size, "symmetric": not zero}
+        layer.tensors[slot] = own_copy(data, sizes)
+    layer.arguments |= {"bits": bits, "block_size": block_size, "symmetric": not zero}
     if scale.dtype != torch.float32:
-        arguments["dtype"] = scale.dtype
-    layer = Layer(PackedLinear, arguments, tensors)
-    return _Call(node, layer, packed, unpacking, bias, (rows,))
+        layer.arguments["dtype"] = scale.dtype
+    return layer
 
 
 def _bnb4(node: fx.Node, unpacking: Any) -> _Call | None:
@@ -208,6 +232,7 @@ _RECOGNISERS = {
     "quantization.dynamic_linear": _linear,
     "quantization.dynamic_conv": _convolution,
     "linear": _packed,
+    "packing.gather_quantized": _packed_table,
     "getitem": _embedding,
     "quantization.dequantize": _embedding,
 }
