@@ -63,5 +63,6 @@ def to_fx(source: Source, **options: Any) -> fx.GraphModule:
     settings = Options.of(options)
     with about(source):
         program = pipeline.to_program(read(source, settings), settings)
-        run(program, recovery_passes(replace(settings, flat=True)))
+        passes = recovery_passes(replace(settings, flat=True))
+        run(program, passes, skip=["bundle_cache"])
         return runnable(program).eval()

@@ -3,7 +3,6 @@
 Call `prepare(model).run(inputs)`, or pass this module to onnx's `BackendTest`.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from onnx2fx.errors import Error
 from onnx2fx.lower.support import unsupported_ops
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate, train_layers
+from onnx2fx.output.keywords import optional_keywords
 from onnx2fx.pipeline import translate
 from onnx2fx.reader import read
 from onnx2fx.reader.defaults import optional_inputs
@@ -40,9 +40,9 @@ class PreparedModel(base.BackendRep):
         fixed = {tensor.name for tensor in graph.initializer}
         fixed |= {tensor.values.name for tensor in graph.sparse_initializer}
         self.input_names = [v.name for v in graph.input if v.name not in fixed]
-        keywords = list(inspect.signature(self.module.forward).parameters)
-        optional = optional_inputs(parsed) if keywords[len(self.input_names) :] else []
-        pairs = zip(optional, keywords[len(self.input_names) :], strict=True)
+        keywords = optional_keywords(self.module, self.input_names)
+        optional = optional_inputs(parsed) if keywords else []
+        pairs = zip(optional, keywords, strict=True)
         self.keywords = {port.name: keyword for port, keyword in pairs}
         self.output_names = [value.name for value in graph.output]
         self.output_types = [_elem_type(value.type) for value in graph.output]

@@ -12,6 +12,7 @@ import black
 from black.mode import TargetVersion
 
 from onnx2fx.emit import preamble, syntax, writer
+from onnx2fx.emit.cache import CacheInterface
 from onnx2fx.emit.checks import input_checks
 from onnx2fx.emit.constructor import constructor
 from onnx2fx.emit.custom import CustomSources
@@ -22,6 +23,7 @@ from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes
 from onnx2fx.ir.program import Program
 from onnx2fx.ops.custom import CustomOp
+from onnx2fx.runtime import cache as runtime_cache
 
 # The builtins that the printed statements may call.
 _BUILTINS = (
@@ -60,7 +62,10 @@ class Printed:
 def print_file(program: Program, title: str) -> Printed:
     targets = [n.target for cls in program.classes for n in all_nodes(cls.forward)]
     targets += [m.cls for _, m in program.root.walk() if isinstance(m, Layer)]
-    helpers = Helpers()
+    helpers, cached = Helpers(), program.cache and CacheInterface(program)
+    if cached:
+        helpers.add_constant(runtime_cache, "Cache")
+        targets += cached.helpers
     for target in filter(is_helper, targets):
         helpers.add(target)
     custom = CustomSources(helpers)
@@ -77,10 +82,14 @@ def print_file(program: Program, title: str) -> Printed:
     for cls in program.classes:
         body = constructor(cls, names)
         if not cls.sequential:
-            method, computes = forward(cls, names, program.dtype, reserved)
-            inputs = [each.arg for each in (*method.args.args, *method.args.kwonlyargs)]
-            if cls is program.root.cls:
-                method.body[:0] = input_checks(program.required, inputs[1:])
+            is_root = cls is program.root.cls
+            graph = cached.graph if cached and is_root else cls.forward
+            method, computes = forward(cls, graph, names, program.dtype, reserved)
+            if cached and is_root:
+                inputs = cached.complete(method)
+            elif is_root:
+                inputs = syntax.parameter_names(method)
+                method.body[:0] = input_checks(program.required, inputs)
             values[names[cls]] = [computes.get(s, ()) for s in statements_of(method)]
             body.append(method)
         listed = "nn.Sequential" if cls.sequential else "nn.ModuleList"
@@ -89,7 +98,7 @@ def print_file(program: Program, title: str) -> Printed:
     used = syntax.names_in(*trees) | _NAMED_BY_LOAD
     classes = ["\n".join(writer.lines([tree])) for tree in trees]
     imports = helpers.imports | {e for e in preamble.IMPORTS if e.bound in used}
-    docstring = preamble.docstring(program, title, inputs[1:])
+    docstring = preamble.docstring(program, title, inputs)
     head = f"{docstring}\n\n{preamble.import_lines(imports)}"
     constants = [
         s for s in helpers.sources.values() if not s.startswith(("def ", "@", "class "))

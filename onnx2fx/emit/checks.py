@@ -19,12 +19,12 @@ from onnx2fx.ir.requirements import (
 
 
 def input_checks(
-    required: Iterable[Requirement], names: Sequence[str]
+    required: Iterable[Requirement], names: Sequence[str], said: Sequence[str] = ()
 ) -> Iterator[ast.stmt]:
-    """`names` are the parameters of `forward`."""
+    """`names` are the parameters of `forward`; an error may call them as `said`."""
     for each in required:
         kind = "TypeError" if isinstance(each, Dtype) else "ValueError"
-        error = call(kind, constant(demand(each, names)))
+        error = call(kind, constant(demand(each, said or names)))
         yield ast.If(_breach(each, names), [ast.Raise(error)], [])
 
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.writer import Binding
-from onnx2fx.ir import containers
+from onnx2fx.ir import cache, containers
 from onnx2fx.ir.assignment import assigned
 from onnx2fx.ir.nodes import DEVICE, info
 from onnx2fx.ir.notes import notes
@@ -121,6 +121,18 @@ class Renderer:
             given, default = (self._beside(arg, Binding.NOT) for arg in args)
             missing = ast.Compare(given, [ast.Is()], [ast.Constant(None)])
             return ast.IfExp(missing, default, given)
+        if target is operator.contains:
+            return ast.Compare(
+                self._beside(args[1]), [ast.In()], [self._inner(args[0])]
+            )
+        if target is cache.packed:
+            return ast.Tuple(list(map(self._beside, args)))
+        if target in (cache.part_or, cache.size_or):
+            holder = self._beside(args[0])
+            given = ast.Subscript(holder, self._key(args[1]))
+            if target is cache.size_or:
+                given = ast.Subscript(ast.Attribute(given, "shape"), self._key(args[2]))
+            return ast.IfExp(holder, given, self._beside(args[-1], Binding.NOT))
         if target is containers.present or containers.written_items(node) is not None:
             return self._beside(args[0])
         return self._call(

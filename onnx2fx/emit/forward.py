@@ -25,6 +25,7 @@ _NUMBERS: dict[Any, str] = {torch.bool: "bool", torch.float64: "float"}
 
 def forward(
     cls: ModuleClass,
+    graph: fx.Graph,
     names: Mapping[Any, str],
     model_dtype: torch.dtype | None,
     reserved: frozenset[str],
@@ -34,11 +35,11 @@ def forward(
     Lines are planned before their variables have names, so some come out too long.
     Those are planned again, with less nested in them.
     """
-    overlong, suggestions = Counter[fx.Node](), Suggestions(cls.forward)
+    overlong, suggestions = Counter[fx.Node](), Suggestions(graph)
     for _ in range(_ATTEMPTS):
         before, variables = overlong.total(), Variables(reserved, suggestions)
         suite = Suite(names, cls.anchors, model_dtype, variables, overlong)
-        method = _attempt(cls.forward, suite)
+        method = _attempt(graph, suite)
         if overlong.total() == before:
             break
     return method, suite.computes
@@ -97,6 +98,8 @@ def _annotation(known: Info) -> ast.expr:
     for container in reversed(listed or known.containers):
         if container == "sequence":
             tree = ast.Subscript(ast.Name("list"), tree)
+        elif container == "cache":
+            tree = ast.Name("Cache")
         else:
             tree = ast.BinOp(tree, ast.BitOr(), ast.Constant(None))
     return tree

@@ -36,6 +36,9 @@ class Helpers:
     def add(self, helper: FunctionType | type) -> None:
         self._add(sys.modules[helper.__module__], helper.__name__)
 
+    def add_constant(self, module: ModuleType, name: str) -> None:
+        self._add(module, name)
+
     def _add(self, module: ModuleType, name: str) -> None:
         if (module, name) in self._seen:
             return

@@ -16,6 +16,7 @@ from onnx2fx.emit.expressions import Expression, render
 from onnx2fx.emit.variables import Suggestions
 from onnx2fx.ir import control
 from onnx2fx.ir.assignment import assigned
+from onnx2fx.ir.cache import CACHES
 from onnx2fx.ir.containers import or_default, present
 from onnx2fx.ir.nodes import bodies, info, op_name
 from onnx2fx.ir.notes import notes
@@ -109,8 +110,14 @@ def _picks(node: fx.Node, name: str) -> defaultdict[int, list[fx.Node]]:
 
 def _may_nest_in(user: fx.Node) -> list[fx.Node]:
     # The stream that a loop passes through submodules is a variable from the start.
-    if user.target is present or (bodies(user) and notes(user).maker):
+    if user.target is present:
         return []
+    if bodies(user) and notes(user).maker:
+        return [
+            n
+            for n in user.all_input_nodes
+            if info(n) == CACHES and n.target in (list, operator.getitem)
+        ]
     uses = Counter[fx.Node]()
     fx.map_arg((user.args, user.kwargs), lambda node: uses.update([node]))
     captured = {n for body in bodies(user) for n in control.captured(user, body)}

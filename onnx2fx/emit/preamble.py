@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx
 
+from onnx2fx.emit.cache_docs import abridged
 from onnx2fx.emit.helpers import Import
 from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.info import Info
@@ -71,6 +72,11 @@ def docstring(program: Program, title: str, names: list[str]) -> str:
         "Inputs:": [(name, _type(info(n), p.type, sizes)) for name, p, n in inputs],
         "Outputs:": [(port.name, _type(t, port.type, sizes)) for port, t in outputs],
     }
+    if cache := program.cache:
+        sections["Inputs:"] = abridged(
+            sections["Inputs:"], cache.inputs, cache.optional
+        )
+        sections["Outputs:"] = abridged(sections["Outputs:"], cache.outputs, False)
     lines = [f'"""{_plain(title)} as a PyTorch module.', ""]
     for heading, entries in sections.items():
         lines += [heading] * bool(entries)

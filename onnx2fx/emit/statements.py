@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from onnx2fx.emit.suite import Suite, variable
 from onnx2fx.emit.syntax import call, names_in
 from onnx2fx.ir import containers, control
 from onnx2fx.ir.assignment import assigned
+from onnx2fx.ir.cache import CACHE
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import bodies, info, op_name, placeholders, results
 from onnx2fx.ir.notes import notes
@@ -193,15 +194,17 @@ def _loop(suite: Suite, statement: Statement) -> None:
         for n in items
     ]
     _want(inner, results(body)[loop.conditional :], states)
-    values = print_graph(inner, body, carried)
+    values = print_graph(
+        inner, body, [*carried, *(n for n in items if info(n) == CACHE)]
+    )
     proceed = _unless_true(values.pop(0)) if loop.conditional else None
     values, collected = values[: len(states)], values[len(states) :]
-    match values, results(body):
+    match values[-1:], results(body)[-1:]:
         case [ast.BinOp(tensors, _, ast.List([item]))], [
             fx.Node(target=containers.appended)
         ]:
             inner.emit(ast.Expr(call(ast.Attribute(tensors, "append"), item)))
-            values = [tensors]
+            values[-1] = tensors
 
     # A test can stand where it is needed if its variables don't change on the way.
     early, late = _is_steady(first, names, starts), _is_steady(proceed, states, values)
@@ -219,7 +222,7 @@ def _loop(suite: Suite, statement: Statement) -> None:
         else:
             after = ast.Name(flag)
     only_collects = len(names) == len(lists) == 1 and not inner.body
-    target, trips = _trips(index, count, item_names, sources)
+    target, trips = _trips(index, count, item_names, sources, node.kwargs)
     if only_collects and (count or sources) and not (before or after):
         suite.pending += inner.pending
         listed = ast.ListComp(collected[0], [ast.comprehension(target, trips, [], 0)])
@@ -252,14 +255,19 @@ def _shadow(listed: ast.ListComp, items: list[fx.Node], names: list[str]) -> Non
 
 
 def _trips(
-    index: str, count: ast.expr | None, names: list[str], sources: list[ast.expr]
+    index: str,
+    count: ast.expr | None,
+    names: list[str],
+    sources: list[ast.expr],
+    options: Mapping[str, Any],
 ) -> tuple[ast.expr, ast.expr]:
     """What stands on either side of the `in`."""
     if count or not sources:
         numbers = call("range", count) if count else call("itertools.count")
         index, names, sources = "_", [index, *names], [numbers, *sources]
     target = syntax.together([ast.Name(name) for name in names])
-    items = call("zip", *sources) if sources[1:] else sources[0]
+    keywords = {name: syntax.constant(value) for name, value in options.items()}
+    items = call("zip", *sources, **keywords) if sources[1:] else sources[0]
     if index == "_":
         return target, items
     return ast.Tuple([ast.Name(index), target]), call("enumerate", items)

@@ -120,6 +120,10 @@ def method(
     return ast.FunctionDef(name, listed, body, [], returns)
 
 
+def parameter_names(method: ast.FunctionDef) -> list[str]:
+    return [each.arg for each in (*method.args.args[1:], *method.args.kwonlyargs)]
+
+
 def names_in(*trees: ast.AST) -> set[str]:
     nodes = (node for tree in trees for node in ast.walk(tree))
     return {node.id for node in nodes if isinstance(node, ast.Name)}

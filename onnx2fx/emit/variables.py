@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import fx
 
+from onnx2fx.ir import control
+from onnx2fx.ir.cache import packed
 from onnx2fx.ir.identifiers import identifier, in_series, numbered
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.nodes import all_graphs, bodies, info
+from onnx2fx.ir.nodes import all_graphs, bodies, info, results
 from onnx2fx.ir.notes import notes
 from onnx2fx.passes.numerics.model_dtype import has_default_dtype
 from onnx2fx.recover import roles
@@ -35,9 +37,10 @@ class Suggestions:
             if len(steps) >= 3 and alike and not bodies(node):
                 self.peers.update(dict.fromkeys(steps, steps))
             ends = {
-                None if user.op == "call_module" else self._end(user)
+                None if user.op == "call_module" else self._end(_after(user, node))
                 for user in node.users
                 if not info(user).host and user.op != "output"
+                if user.target is not packed
             }
             if len(ends) == 1 and node.op != "placeholder":
                 self.becomes[node] = ends.pop()
@@ -49,6 +52,16 @@ class Suggestions:
         if name := notes(node).name:
             return identifier(name)
         return roles.noun(node) or self.becomes.get(node)
+
+
+def _after(user: fx.Node, node: fx.Node) -> fx.Node:
+    """`user`; or, if that is an `if` that may leave `node` as it is, that result."""
+    for body in bodies(user) if user.target is control.branch else ():
+        outer = [*map(control.captures(user, body).get, results(body))]
+        for pick in user.users if node in outer else ():
+            if pick.args[-1] == outer.index(node):
+                return pick
+    return user
 
 
 @dataclass

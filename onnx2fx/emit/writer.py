@@ -38,6 +38,8 @@ _OPERATORS: dict[type, tuple[str, Binding]] = {
     ast.GtE: (">=", Binding.COMPARISON),
     ast.Is: ("is", Binding.COMPARISON),
     ast.IsNot: ("is not", Binding.COMPARISON),
+    ast.In: ("in", Binding.COMPARISON),
+    ast.NotIn: ("not in", Binding.COMPARISON),
     ast.BitOr: ("|", Binding.OR),
     ast.BitXor: ("^", Binding.XOR),
     ast.BitAnd: ("&", Binding.AND),
@@ -119,6 +121,7 @@ def text(tree: ast.AST | None, within: int = 0) -> str:
             return f"*{text(value, Binding.ATOM)}"
         case ast.GeneratorExp(item, [loop]) | ast.ListComp(item, [loop]):
             inside = f"{text(item)} for {bare(loop.target)} in {text(loop.iter)}"
+            inside += "".join(f" if {text(test, 1)}" for test in loop.ifs)
             return f"[{inside}]" if isinstance(tree, ast.ListComp) else f"({inside})"
     return "" if tree is None else ast.unparse(tree)
 
@@ -172,7 +175,13 @@ def _parameters(parameters: ast.arguments) -> str:
     required = [None] * (len(parameters.args) - len(parameters.defaults))
     listed = list(map(declared, parameters.args, [*required, *parameters.defaults]))
     keywords = list(map(declared, parameters.kwonlyargs, parameters.kw_defaults))
-    return ", ".join([*listed, *["*"][: len(keywords)], *keywords])
+    if parameters.vararg:
+        listed.append(f"*{declared(parameters.vararg, None)}")
+    elif keywords:
+        listed.append("*")
+    if parameters.kwarg:
+        keywords.append(f"**{declared(parameters.kwarg, None)}")
+    return ", ".join([*listed, *keywords])
 
 
 def _listed(items: Iterable[ast.AST]) -> str:

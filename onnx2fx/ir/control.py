@@ -39,17 +39,19 @@ def loop(
     captures: Sequence[Any],
     *,
     bodies: Sequence[Body],
+    strict: bool = False,
 ) -> tuple[Any, ...]:
     """Run `body(trip, *carried, *items, *captures)`, for `(*carried, *results)`.
 
     Each trip takes one item of each of the `zipped` lists, such as a layer. Returns
     the last carried values, then a list of each of the `collected` results.
     If `conditional`, the first carried value must be true for a trip to start, and
-    nothing else reads it.
+    nothing else reads it. If `strict`, the lists must be equally long.
     """
     carried, lists = initial, [list[Any]() for _ in range(collected)]
     numbers = itertools.count() if trips is None else range(trips)
-    for trip, *items in zip(numbers, *zipped, strict=False):
+    rows = zip(*zipped, strict=strict) if zipped else itertools.repeat(())
+    for trip, items in zip(numbers, rows, strict=False):
         if conditional and not carried[0]:
             break
         values = bodies[0](trip, *carried, *items, *captures)

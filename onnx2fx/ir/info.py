@@ -10,7 +10,7 @@ import torch
 from onnx2fx.ir.dims import Dim, Shape
 from onnx2fx.reader.stored import Stored
 
-Container = Literal["sequence", "optional"]
+Container = Literal["sequence", "optional", "cache"]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 import torch
 from torch import fx
 
+from onnx2fx.ir.cache import CachePorts
 from onnx2fx.ir.dims import Dim
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Module, ModuleClass
@@ -47,6 +48,7 @@ class Program:
     required: list[Requirement] = field(default_factory=list)
     restored: list[RestoredNorm] = field(default_factory=list)
     dtype: torch.dtype | None = None  # the one that `.half()` and its kin replace
+    cache: CachePorts | None = None  # the ports that are lists inside the module
     record: Record = Record.NONE
     class_names: dict[Path, str] = field(default_factory=dict)  # as the file has them
     size_names: dict[Dim, str] = field(default_factory=dict)  # by their axes' uses

@@ -13,6 +13,7 @@ from onnx2fx.recover.affine import make_affines
 from onnx2fx.recover.arguments import name_arguments
 from onnx2fx.recover.batch_norms import restore_batch_norms
 from onnx2fx.recover.blocks.dense import extend_concatenations
+from onnx2fx.recover.cache import bundle_cache
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
 from onnx2fx.recover.growing import lift_growing_joins
@@ -46,6 +47,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("propose_groups", propose_groups),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("outline", partial(outline, flat=flat)),
+        Pass("bundle_cache", bundle_cache),
         Pass("roll_loops", roll_loops),
         Pass("make_classes", make_classes),
         Pass("name_classes", name_classes),

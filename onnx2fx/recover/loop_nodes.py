@@ -69,13 +69,21 @@ def add_for(
 def add_branch(
     test: fx.Node, then: Callable[[], fx.Node], otherwise: Callable[[], fx.Node]
 ) -> fx.Node:
+    return add_branches(test, lambda: [then()], lambda: [otherwise()])[0]
+
+
+def add_branches(
+    test: fx.Node,
+    then: Callable[[], list[fx.Node]],
+    otherwise: Callable[[], list[fx.Node]],
+) -> list[fx.Node]:
     arms, types = [Builder(fx.Graph(), active()) for _ in range(2)], []
     for arm, build in zip(arms, (then, otherwise), strict=True):
         with arm.activate():
-            arm.graph.output((result := arm.local(build()),))
-            types.append(info(result))
+            arm.graph.output(values := tuple(map(arm.local, build())))
+            types.append(list(map(info, values)))
     captures = (list(arm.captures) for arm in arms)
-    return _results(control.branch, (test, *captures), arms, types[:1])[0]
+    return _results(control.branch, (test, *captures), arms, types[0])
 
 
 def _results(

@@ -1,6 +1,5 @@
 """Loads and runs the module under test."""
 
-import inspect
 import os
 import sys
 import traceback
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 from onnx2fx.errors import Error, UsageError
+from onnx2fx.output.keywords import optional_keywords
 from onnx2fx.verification.oracle import Feeds, to_torch
 
 
@@ -32,8 +32,8 @@ class Runner:
 
     def keywords(self, feeds: Feeds) -> dict[str, str]:
         """What `forward` calls the optional inputs. An older file has none of them."""
-        required = sum(name not in self.optional for name in feeds)
-        names = list(inspect.signature(self.module.forward).parameters)[required:]
+        required = [name for name in feeds if name not in self.optional]
+        names = optional_keywords(self.module, required)
         return dict(zip(self.optional, names, strict=False))
 
     def run(

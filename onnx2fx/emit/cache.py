@@ -1,0 +1,154 @@
+"""`Model.forward` takes the caches as `*cache, **named`, and returns them flat."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnx2fx.emit.cache_checks import cache_checks
+from onnx2fx.emit.checks import input_checks
+from onnx2fx.emit.syntax import call, constant, parameter_names, qualified
+from onnx2fx.ir import cache
+from onnx2fx.ir.cache import CACHE, Layout
+from onnx2fx.ir.identifiers import identifier, unique
+from onnx2fx.ir.nodes import copy_graph, placeholders, results
+from onnx2fx.ir.notes import Notes, create, notes
+from onnx2fx.ir.program import Program
+from onnx2fx.runtime import cache as runtime
+
+_TENSOR = ast.Name("Tensor")
+
+
+class CacheInterface:
+    """The root's graph with one value for all caches, and the rest of its method."""
+
+    def __init__(self, program: Program) -> None:
+        assert program.cache
+        self.ports, self.required = program.cache, program.required
+        self.graph = graph = copy_graph(program.graph)
+        self.helpers: list[Any] = []
+        outputs, returned = self.ports.outputs, list(results(graph))
+        picks = returned[outputs.start : outputs.stop]
+        flat = picks[0].args[0]
+        returned[outputs.start : outputs.stop] = flat.args[:1]
+        graph.output_node().args = (tuple(returned),)
+        for node in (*picks, flat):
+            graph.erase_node(node)
+        if outputs.by_part and not outputs.is_uniform:
+            self.helpers.append(runtime.one_part_after_another)
+        if self.ports.inputs:
+            self._take_together(self.ports.inputs)
+
+    def _take_together(self, layout: Layout) -> None:
+        graph, inputs = self.graph, placeholders(self.graph)
+        [past] = graph.find_nodes(op="call_function", target=cache.grouped)
+        taken = {identifier(notes(node).name or "x", "input") for node in inputs}
+        with graph.inserting_before(inputs[layout.start]):
+            starred = [
+                create(graph, "placeholder", "value", noted=Notes(CACHE, name=name))
+                for name in (unique("cache", taken), unique("named", taken))
+            ]
+        parts: Any = list(layout.parts)
+        helper: Any = runtime.parts_by_layer if layout.by_part else runtime.by_layer
+        if not layout.is_uniform:
+            helper, parts = runtime.mixed_by_layer, _table(layout)
+            past.kwargs = {"by_part": True} if layout.by_part else {}
+        past.target, past.args = helper, (*starred, parts, past.args[1])
+        for node in inputs[layout.start : layout.stop]:
+            graph.erase_node(node)
+        self.later = sum(not notes(node).keyword for node in inputs[layout.stop :])
+        self.helpers += [past.target, *[runtime.take_last][: self.later]]
+
+    def complete(self, method: ast.FunctionDef) -> list[str]:
+        """Edit the method that `graph` printed as. Returns the names of all inputs."""
+        self._spread(method)
+        names = parameter_names(method)
+        if not (layout := self.ports.inputs):
+            method.body[:0] = input_checks(self.required, names)
+            return names
+        slots = layout.slots.items()
+        own = [part.format(layer) for (layer, _), part in slots]
+        names[layout.start : layout.start + 2] = own
+        grouping = next(
+            (index, each.targets[0].id)  # type: ignore[attr-defined]
+            for index, each in enumerate(method.body)
+            if isinstance(each, ast.Assign)
+            and isinstance(each.value, ast.Call)
+            and ast.dump(each.value.func)
+            in [ast.dump(qualified(h)) for h in self.helpers]
+        )
+        end = grouping[0] + 1
+        method.body[end:end] = cache_checks(self.required, layout, names, grouping[1])
+        method.body[:0] = self._star(method.args, layout)
+        return names
+
+    def _spread(self, method: ast.FunctionDef) -> None:
+        layout, last = self.ports.outputs, method.body[-1]
+        assert isinstance(last, ast.Return) and last.value
+        alone = len(results(self.graph)) == 1
+        values = [last.value] if alone else last.value.elts  # type: ignore[attr-defined]
+        caches = values[layout.start]
+        if layout.by_part and not layout.is_uniform:
+            layers = ast.List([*map(_numbers, layout.parts.values())])
+            flat = call(qualified(runtime.one_part_after_another), caches, layers)
+        else:
+            caches = call("zip", ast.Starred(caches)) if layout.by_part else caches
+            flat = call("itertools.chain", ast.Starred(caches))
+        values[layout.start] = ast.Starred(flat)
+        last.value = call("tuple", flat) if alone else ast.Tuple(values)
+        others = {ast.dump(hint) for hint in _hints(method)} - {ast.dump(_TENSOR)}
+        hint = _TENSOR if len(others) == 1 else ast.Name("object")
+        method.returns = ast.Subscript(
+            ast.Name("tuple"), ast.Tuple([hint, ast.Constant(...)])
+        )
+
+    def _star(self, listed: ast.arguments, layout: Layout) -> Iterator[ast.stmt]:
+        """The inputs after the cache become keywords, which positions still fill."""
+        start = layout.start + 1
+        given, named, *later = listed.args[start:]
+        del listed.args[start:]
+        listed.vararg, listed.kwarg = (ast.arg(a.arg, _TENSOR) for a in (given, named))
+        for each in later:
+            assert each.annotation
+            each.annotation = ast.BinOp(each.annotation, ast.BitOr(), constant(None))
+        listed.kwonlyargs[:0] = later
+        listed.kw_defaults[:0] = [constant(None)] * len(later)
+        if later:
+            names = {each.arg: ast.Name(each.arg) for each in later}
+            split = call(qualified(runtime.take_last), ast.Name(given.arg), **names)
+            targets = ast.Tuple([ast.Name(given.arg), ast.List([*names.values()])])
+            yield ast.Assign([targets], split)
+        if not self.ports.optional:
+            first = next(iter(layout.slots.items()))
+            text = f"the cache is required, from {first[1].format(first[0][0])} on"
+            some = ast.BoolOp(ast.Or(), [ast.Name(given.arg), ast.Name(named.arg)])
+            error = ast.Raise(call("TypeError", constant(text)))
+            yield ast.If(ast.UnaryOp(ast.Not(), some), [error], [])
+
+
+def _hints(method: ast.FunctionDef) -> list[ast.expr]:
+    assert isinstance(method.returns, ast.Subscript)
+    inside = method.returns.slice
+    return inside.elts if isinstance(inside, ast.Tuple) else [method.returns]
+
+
+def _table(layout: Layout) -> ast.expr:
+    keys: list[ast.expr | None] = [*map(constant, layout.parts)]
+    return ast.Dict(keys, [*map(_numbers, layout.parts.values())])
+
+
+def _numbers(layers: Sequence[int]) -> ast.expr:
+    """As short for many layers as for few, where there is a rule."""
+    if len(layers) <= 4:
+        return constant(list(layers))
+    start, stop, step = layers[0], layers[-1] + 1, layers[1] - layers[0]
+    if list(layers) == list(range(start, stop, step)):
+        bounds = [start, stop, step] if step > 1 else [start, stop][not start :]
+        return call("range", *map(constant, bounds))
+    others = sorted(set(range(stop)).difference(layers))
+    if len(layers) <= max(len(others), 12):
+        return constant(list(layers))
+    i = ast.Name("i")
+    test = ast.Compare(i, [ast.NotIn()], [_numbers(others)])
+    return ast.ListComp(
+        i, [ast.comprehension(i, call("range", constant(stop)), [test], 0)]
+    )

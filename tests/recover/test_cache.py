@@ -1,0 +1,248 @@
+"""Per-layer state is a list inside the module, and may be left out."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnx2fx
+from onnx2fx import backend, pipeline
+from onnx2fx.ir.run import runnable
+from onnx2fx.options import Options
+from onnx2fx.passes.runner import run
+from onnx2fx.reader import read
+from onnx2fx.recover import recovery_passes
+from tests.recover.cached_models import Decoder
+from tests.recover.exports import without_names
+from tests.support import assert_same, check, code_of, parse, randn, run_onnxruntime
+
+LAYOUTS = {
+    "plain": {"kinds": "aaaa"},
+    "in_the_middle": {"kinds": "aaaa", "gain_last": True},
+    "keys_first": {"kinds": "aaaa", "by_part": True},
+    "from_one": {"kinds": "aaaa", "first": 1},
+    "streaming": {"kinds": "cccc"},
+    "hybrid": {"kinds": "caacca"},
+    "hybrid_by_part": {"kinds": "cacca", "by_part": True, "gain_last": True},
+    "with_gaps": {"kinds": "asasa"},
+}
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+@functools.cache
+def exported(layout):
+    return Decoder(**LAYOUTS[layout]).export()
+
+
+@functools.cache
+def converted(layout):
+    return Decoder(**LAYOUTS[layout]), onnx2fx.load(exported(layout))
+
+
+def arrays(feeds):
+    return {name: x.numpy() for name, x in feeds.items()}
+
+
+def keywords(feeds):
+    return {name.replace(".", "_"): x for name, x in feeds.items()}
+
+
+def without_cache(feeds):
+    return {name: x for name, x in feeds.items() if not name.startswith("past")}
+
+
+def assert_agrees(got, net, feeds):
+    torch.testing.assert_close(got, net(*feeds.values()), rtol=1e-4, atol=1e-5)
+
+
+@each_layout
+def test_calls_by_position_and_by_name(layout):
+    net, module = converted(layout)
+    feeds = net.feeds(past=2, batch=3)
+    check(exported(layout), arrays(feeds))
+    for count in range(len(feeds) + 1):
+        given, named = [*feeds.values()][:count], [*keywords(feeds).items()][count:]
+        assert_agrees(module(*given, **dict(reversed(named))), net, feeds)
+
+
+@each_layout
+def test_a_cache_that_is_left_out_is_empty(layout):
+    net, module = converted(layout)
+    feeds = net.feeds(past=0, batch=3)
+    assert_agrees(module(*without_cache(feeds).values()), net, feeds)
+    assert_agrees(module(**without_cache(feeds)), net, feeds)
+
+
+@each_layout
+def test_layers_can_be_deleted(layout):
+    net, module = Decoder(**LAYOUTS[layout]), onnx2fx.load(exported(layout))
+    whole = net.feeds(past=2)
+    del net.model.layers[2:], module.model.layers[2:]
+    feeds = {name: whole[name] for name in net.feeds(past=2)}
+    for given in (feeds, whole):
+        assert_agrees(module(*given.values()), net, feeds)
+        assert_agrees(module(**keywords(given)), net, feeds)
+    empty = net.feeds(past=0)
+    assert_agrees(module(**without_cache(empty)), net, empty)
+
+
+@each_layout
+def test_a_wrong_cache_is_refused(layout):
+    net, module = converted(layout)
+    named = keywords(net.feeds(past=2))
+    last = [name for name in named if name.startswith("past")][-1]
+    partial = {name: x for name, x in named.items() if name != last}
+    with pytest.raises(TypeError, match=f"missing: {last}$"):
+        module(**partial)
+    with pytest.raises(TypeError, match=r"unknown or repeated inputs: pats$"):
+        module(**partial, pats=named[last])
+    with pytest.raises(TypeError, match="missing"):
+        module(*partial.values())
+    with pytest.raises(TypeError, match=r"repeated inputs|missing"):
+        module(*named.values(), **{last: named[last]})
+    with pytest.raises(TypeError, match="gain"):
+        module(named["x"])
+
+
+@pytest.mark.parametrize("layout", ["in_the_middle", "keys_first", "hybrid_by_part"])
+def test_it_compiles_as_one_graph(layout):
+    net, module = converted(layout)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    feeds, empty = net.feeds(past=2), net.feeds(past=0)
+    assert_agrees(compiled(*feeds.values()), net, feeds)
+    assert_agrees(compiled(**keywords(feeds)), net, feeds)
+    assert_agrees(compiled(**without_cache(empty)), net, empty)
+
+
+def test_it_trains_with_no_cache():
+    net, module = Decoder(**LAYOUTS["hybrid"]), onnx2fx.load(exported("hybrid"))
+    feeds = net.feeds(past=0)
+    net(*feeds.values())[0].square().sum().backward()
+    module(**without_cache(feeds))[0].square().sum().backward()
+    got, wanted = ({n: p.grad for n, p in m.named_parameters()} for m in (module, net))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("by_part", [False, True])
+@pytest.mark.parametrize("kinds", ["a", "c", "x"])
+def test_the_length_does_not_depend_on_the_number_of_layers(kinds, by_part):
+    codes = [code_of(Decoder(kinds * n, by_part).export()) for n in (3, 12)]
+    assert len(codes[0].splitlines()) == len(codes[1].splitlines())
+    assert "for layer, cache in zip(self.layers, past, strict=True):" in codes[1]
+
+
+@pytest.mark.parametrize("kinds", ["a", "aa", "sa", "as", "ac", "saas"])
+def test_short_and_uneven_stacks(kinds):
+    net = Decoder(kinds)
+    module, empty = check(net.export(), arrays(net.feeds(past=2))), net.feeds(past=0)
+    assert_agrees(module(**without_cache(empty)), net, empty)
+
+
+def test_a_cache_with_a_part_that_is_only_read_is_required():
+    net = Decoder("xxx")
+    feeds = net.feeds(past=2)
+    module = check(net.export(), arrays(feeds))
+    with pytest.raises(TypeError, match="the cache is required"):
+        module(**without_cache(feeds))
+
+
+@pytest.mark.parametrize("layout", ["plain", "hybrid_by_part"])
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_file_without_names(layout, flat):
+    net = Decoder(**LAYOUTS[layout])
+    model, empty = without_names(net.export()), net.feeds(past=0)
+    module = check(model, arrays(net.feeds(past=2)), flat=flat)
+    assert_agrees(module(**without_cache(empty)), net, empty)
+
+
+@each_layout
+def test_the_intermediate_form_still_runs(layout):
+    net = Decoder(**LAYOUTS[layout])
+    program, feeds = (
+        pipeline.to_program(read(exported(layout)), Options()),
+        net.feeds(2),
+    )
+    run(program, recovery_passes(Options()))
+    assert_agrees(runnable(program)(*feeds.values()), net, feeds)
+
+
+def stream(inputs, outputs, body="", **initializers):
+    """Two steps that each add their state to `x`, and give the sum as the next."""
+    (a, b), (c, d) = inputs.split(), outputs.split()
+    return parse(
+        f"""g (float[N, 2] x, float[N, 2] {a}, float[N, 2] {b}, float[1] after)
+        => (float[N, 2] y, float[N, 2] {c}, float[N, 2] {d}) {{
+            {c} = Add(x, {a})
+            h = Tanh({c})
+            {d} = Add(h, {b})
+            {body or f"y = Mul({d}, after)"}
+        }}""",
+        **initializers,
+    )
+
+
+def feeds_for(model):
+    names = [each.name for each in model.graph.input][:4]
+    shapes = [(3, 2)] * 3 + [(1,)]
+    return {
+        n: randn(*s, seed=i) for i, (n, s) in enumerate(zip(names, shapes, strict=True))
+    }
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "is_state"),
+    [
+        ("state0 state1", "out0 out1", True),
+        ("in_cache_1 in_cache_2", "out_cache_1 out_cache_2", True),
+        ("avg_0 avg_1", "new_avg_0 new_avg_1", True),
+        ("input_0 input_1", "output_0 output_1", False),
+        ("state1 state0", "new1 new0", False),
+        ("state0 state1", "state2 state3", False),
+    ],
+)
+def test_which_numbered_inputs_are_state(inputs, outputs, is_state):
+    model = stream(inputs, outputs)
+    feeds = feeds_for(model)
+    module = check(model, feeds)
+    x, after = torch.tensor(feeds["x"]), torch.tensor(feeds["after"])
+    if is_state:
+        feeds |= dict.fromkeys(inputs.split(), np.zeros((3, 2), np.float32))
+        assert_same(module(x, after), run_onnxruntime(model, feeds))
+    else:
+        with pytest.raises(TypeError, match="missing 2 required"):
+            module(x, after=after)
+
+
+def test_an_input_with_a_default_beside_a_cache():
+    body = "z = Mul(new1, after) \n y = Mul(z, scale)"
+    model = stream("state0 state1", "new0 new1", body, scale=np.float32([2, 3]))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("scale", 1, [2]))
+    feeds = feeds_for(model) | {"scale": np.float32([5, 7])}
+    got = backend.prepare(model).run(feeds)
+    np.testing.assert_allclose(got[0], run_onnxruntime(model, feeds)[0], rtol=1e-5)
+    assert onnx2fx.verify(model).ok
+
+
+def test_the_checks_of_a_cache_are_one_loop():
+    model = parse(
+        """g (float[N, 4] x, float[N, 2, 2] state0, float[N, 2, 2] state1)
+        => (float[N, 2, 2] new0, float[N, 2, 2] new1) {
+            rows = Constant <value_ints = [-1, 4]> ()
+            squares = Constant <value_ints = [-1, 2, 2]> ()
+            r0 = Reshape(state0, rows)
+            r1 = Reshape(state1, rows)
+            h0 = Add(x, r0)
+            h1 = Add(h0, r1)
+            new0 = Reshape(h0, squares)
+            new1 = Reshape(h1, squares)
+        }"""
+    )
+    states = {"state0": randn(3, 2, 2), "state1": randn(3, 2, 2, seed=1)}
+    module = check(model, {"x": randn(3, 4), **states})
+    assert code_of(model).count('raise ValueError("state') == 1
+    with pytest.raises(ValueError, match=r"state\*.shape"):
+        module(torch.ones(2, 4), torch.ones(2, 2, 2), torch.ones(1, 2, 4))
+    assert torch.equal(module(torch.ones(2, 4))[1], torch.ones(2, 2, 2))
