@@ -132,7 +132,9 @@ def _branch(suite: Suite, statement: Statement) -> None:
     for body, read in zip(bodies(node), captured, strict=True):
         # A branch that passes a value on leaves it in its variable.
         for result, target in zip(results(body), statement.targets, strict=False):
-            if target and read.get(result) in statement.dying:
+            # Unless the name says what it holds: a size, or one that is called for.
+            is_free = target and not (notes(target[0]).name or info(target[0]).value)
+            if is_free and read.get(result) in statement.dying:
                 suite.variables.wanted.setdefault(target[0], read[result])
     names = suite.name_targets(statement)
 

@@ -34,7 +34,7 @@ def dynamic_layer(
     if not (isinstance(sums, Tensor) and isinstance(result, Tensor)):
         return result
     # Uneven padding is a step of its own, between the quantisation and the product.
-    direct = sums.node.args[0] is as_tensor(values[codes]).node
+    direct = sums.node.args[0] is active().local(as_tensor(values[codes]).node)
     x, scale = values[source.inputs[0]], values[found.b_scale]
     if not direct or {info_of(x).dtype, result.dtype} != {torch.float32}:
         return result

@@ -15,13 +15,15 @@ from onnx2fx.reader.stored import Stored
 class Definitions:
     """The constants of one graph, and the nodes of it that have been seen so far."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, enclosing: "Definitions | None" = None) -> None:
+        self.captured = dict.fromkeys(graph.captures, enclosing)
         self.constants = dict(graph.constants)
         self.producers: dict[str, Node] = {}
 
     def owner(self, name: str) -> "Definitions":
-        """Where to look `name` up."""
-        return self
+        """Where to look `name` up. Quantisers put an input's codes outside an If."""
+        enclosing = self.captured.get(name)
+        return enclosing.owner(name) if enclosing else self
 
     def keep(self, node: Node) -> None:
         self.producers.update(dict.fromkeys(filter(None, node.outputs), node))

@@ -49,7 +49,7 @@ def mark_learned(model: Model) -> None:
         for each in graph.walk()
         for name, stored in each.constants.items()
         if stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-        if not stored.narrow and name not in model.fixed
+        if stored.numel and not stored.narrow and name not in model.fixed
     ]
     for name, stored in floats:
         if stored.numel == 1:
@@ -92,7 +92,7 @@ class _Roles:
     def _takes_no_gradient(self, name: str, stored: Stored) -> bool:
         """Whether it is a setting, a norm's statistic or a quantisation scale."""
         uses = self.uses
-        if name not in uses.trainable or not stored.numel:
+        if name not in uses.trainable:
             return True
         if name in uses.bounds and self._is_fixed_bound(stored):
             return True

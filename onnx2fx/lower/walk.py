@@ -32,7 +32,12 @@ from onnx2fx.reader.model import Graph, Node
 Values = MutableMapping[str, Value]
 
 
-def lower_graph(graph: Graph, outer: Values, inputs: Sequence[Value]) -> list[Value]:
+def lower_graph(
+    graph: Graph,
+    outer: Values,
+    inputs: Sequence[Value],
+    seen: Definitions | None = None,
+) -> list[Value]:
     if len(inputs) != len(graph.inputs):
         raise InvalidModelError(
             f"a subgraph takes {len(graph.inputs)} inputs, but gets {len(inputs)}"
@@ -42,10 +47,10 @@ def lower_graph(graph: Graph, outer: Values, inputs: Sequence[Value]) -> list[Va
     values = ChainMap(local, outer)
     builder = active()
     enclosing = builder.notes
-    definitions = Definitions(graph)
+    definitions = Definitions(graph, seen)
     for node in graph.nodes:
         builder.notes = Notes(origin=node)
-        _lower_named(node, values)
+        _lower_named(node, values, definitions)
         definitions.keep(node)
         if found := scaled_product(definitions, node):
             name = node.outputs[0]
@@ -57,13 +62,13 @@ def lower_graph(graph: Graph, outer: Values, inputs: Sequence[Value]) -> list[Va
     return [values[port.name] for port in graph.outputs]
 
 
-def _lower_named(node: Node, values: Values) -> None:
+def _lower_named(node: Node, values: Values, seen: Definitions | None = None) -> None:
     """Lower `node`, and make any failure say which node it was."""
     try:
         inputs = [values[name] if name else None for name in node.inputs]
         if adapt := active().adapt:
             inputs = adapt(node, inputs)
-        outputs = _lower(node, inputs, values)
+        outputs = _lower(node, inputs, values, seen)
         active().steps.append(Step(node, inputs, outputs))
         for index, name in enumerate(node.outputs):
             output = outputs[index] if index < len(outputs) else None
@@ -80,7 +85,9 @@ def _lower_named(node: Node, values: Values) -> None:
         raise UnsupportedError(f"{node}: can't be converted ({reason})") from error
 
 
-def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
+def _lower(
+    node: Node, inputs: Inputs, values: Values, seen: Definitions | None
+) -> Inputs:
     lowering, result = registry.find(node), NotImplemented
     if lowering and lowering.custom:
         return list(lowering.function(node, inputs))
@@ -90,7 +97,7 @@ def _lower(node: Node, inputs: Inputs, values: Values) -> Inputs:
     if lowering:
         check_signature(node, inputs)
         attributes = {
-            name: Subgraph(value, partial(lower_graph, value, values))
+            name: Subgraph(value, partial(lower_graph, value, values, seen=seen))
             if isinstance(value, Graph)
             else value
             for name, value in node.attributes.items()

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from onnx2fx.ir.coerce import MAX_LITERAL_ITEMS
-from onnx2fx.reader.recipes import Permute
+from onnx2fx.reader.origins import MERGED
+from onnx2fx.reader.recipes import Permute, Source
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import QUANTISED, original_path
 
@@ -47,7 +48,25 @@ class OlderKeys:
                 state[prefix + key] = self.literals[key].to(present[key], copy=True)
 
 
+def drop_merged_suffixes(
+    module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """A hook of `load_state_dict`. Users' pickles name it: keep it."""
+    present = module.state_dict()
+    for key in [key for key in state if key.startswith(prefix)]:
+        own = key.removeprefix(prefix)
+        if own in present:
+            continue
+        if (new := prefix + MERGED.sub("", own)) not in state:
+            state[new] = state.pop(key)
+        elif not state[key].numel():  # an output that one branch leaves empty
+            del state[key]
+
+
 def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
+    recipes = (data.recipe for data in tensors.values())
+    if any(isinstance(r, Source) and MERGED.search(r.name) for r in recipes):
+        module.register_load_state_dict_pre_hook(drop_merged_suffixes)
     aliases, literals = {}, {}
     for key, data in tensors.items():
         path = original_path(data) or ()

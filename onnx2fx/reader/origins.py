@@ -1,4 +1,4 @@
-"""The names of parameters that the dynamo exporter reshaped ahead of time."""
+"""The names that parameters had, before an exporter folded or merged them."""
 
 import re
 from collections import Counter
@@ -8,13 +8,15 @@ import onnx
 _RECORD = "pkg.onnxscript.optimizer.folded_from"
 # A value inside one torch call. Others, such as `add_3`, hold the model's arithmetic.
 _INTERNAL = re.compile(r"val_\d+")
+# What Optimum adds to each weight of two graphs that it merges. A quantiser adds more.
+MERGED = re.compile(r"_merged_\d+(?=$|_[A-Za-z])")
 _SOURCE = re.compile(r"'(\w+(?:\.\w+)+)'")
 
 
 def parameter_names(graph: onnx.GraphProto) -> dict[str, str]:
     """For each initializer that is the only trace of one parameter, that one's name."""
     present = {tensor.name for tensor in graph.initializer}
-    found = {}
+    found = {n: MERGED.sub("", n) for n in present if MERGED.search(str(n))}
     for value in graph.value_info:
         if value.name in present and _INTERNAL.fullmatch(str(value.name)):
             records = [p.value for p in value.metadata_props if p.key == _RECORD]

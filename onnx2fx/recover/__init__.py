@@ -26,6 +26,7 @@ from onnx2fx.recover.quantized.static import make_static_layers
 from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.ties import settle_ties
+from onnx2fx.recover.twins import weave_branches
 from onnx2fx.recover.value_names import name_values
 
 _ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
@@ -34,6 +35,7 @@ _ONLY_FOR_TREES = ("extend_concatenations", "propose_groups", "roll_loops")
 def recovery_passes(options: Options) -> list[Pass]:
     flat, inputs = options.flat, options.batch_norm
     passes = [
+        Pass("weave_branches", weave_branches),
         Pass("make_static_layers", make_static_layers),
         Pass("read_scopes", read_scopes),
         Pass("settle_ties", settle_ties),

@@ -52,7 +52,9 @@ def make_layers(program: Program) -> None:
             user = next(iter(node.users))
             # Each layer has its own scales, and would differ from the rest in code.
             calibrated = op_name(user).startswith("quantization.")
-            if len(original_path(data) or ()) < 2 and not calibrated:
+            # An empty constant that stands in for an output has that output's name.
+            named = (original_path(data) or ())[1:] and (data.numel or data.initializer)
+            if not named and not calibrated:
                 notes(constants.write_out(node)).scope = notes(user).scope
 
 
