@@ -147,6 +147,20 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return _collect(terms)
 
 
+def meet(a: Dim | None, b: Dim | None) -> bool:
+    """Whether two sizes that come together in one call can be taken as equal.
+
+    Inputs that declare a size under one name promise that.
+    """
+    if isinstance(a, Sym) and isinstance(b, Sym):
+        return a.by_name == b.by_name
+    return a is not None and a == b
+
+
+def all_meet(a: Shape | None, b: Shape) -> bool:
+    return a is not None and len(a) == len(b) and all(map(meet, a, b))
+
+
 def broadcast(a: Dim, b: Dim) -> Dim:
     if a == b or b == 1:
         return a
@@ -157,7 +171,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     members: dict[object, Sym] = {}
     for member in sorted(_members(a) | _members(b), key=lambda sym: sym.ages):
         # Sizes declared under one name are taken to be equal only where they meet.
-        members.setdefault(member.name or member, member)
+        members.setdefault(frozenset(member.by_name.items()), member)
     if len(members) == 1:
         return next(iter(members.values()))
     result = opaque("broadcast", *members.values())

@@ -53,6 +53,7 @@ class Trait(Flag):
     LOOKUP = auto()
     LAYER = auto()  # its operands after the first are the weights of an `nn` layer
     ATTENTION = auto()
+    ROTATION = auto()  # of its first operand, by a table of cosines and one of sines
     FOURIER = auto()  # a transform, or the complex numbers that go into one
     MODERATE = auto()  # gives numbers that are small beside those of a mask
 
@@ -141,6 +142,11 @@ _define(
     Trait.ACTIVATION | Trait.UNARY | Trait.KEEPS_TYPE,
 )
 _define("assignment.assigned", Trait.KEEPS_TYPE)
+_define(
+    """rotary.apply_rope rotary.apply_interleaved_rope rotary.apply_partial_rope
+    rotary.apply_partial_interleaved_rope""",
+    Trait.KEEPS_TYPE | Trait.ROTATION,
+)
 _define("masked_fill softmax log_softmax normalize", Trait.KEEPS_TYPE)
 _define(
     """add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift div fmod

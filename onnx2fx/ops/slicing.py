@@ -84,6 +84,8 @@ def _forward_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> sli
     reach = size if isinstance(size, int) else _ENDLESS
     if isinstance(start, int):
         start = None if start == 0 or start <= -reach else min(start, reach)
+    elif size is not None and value_of(start) == dims.mul(size, -1):
+        start = None
     if isinstance(end, int):
         end = (
             None

@@ -9,7 +9,7 @@ from torch import nn
 
 from onnx2fx.ir.coerce import MAX_LITERAL_ITEMS
 from onnx2fx.reader.origins import MERGED
-from onnx2fx.reader.recipes import Permute, Source
+from onnx2fx.reader.recipes import Permute, Reshape, Source
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover.paths import QUANTISED, original_path
 
@@ -25,6 +25,7 @@ class OlderKeys:
     # What older releases wrote into the code, so that no training has changed it.
     literals: dict[str, torch.Tensor]
     transposed: tuple[str, ...] = ()  # the keys whose alias has the other layout
+    flattened: tuple[str, ...] = ()  # the buffers that had spare axes
 
     def __call__(
         self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
@@ -42,6 +43,8 @@ class OlderKeys:
         for key in [key for key in state if key.removeprefix(prefix) not in present]:
             if key in moved or _repeats_codes(state[key], moved.values()):
                 del state[key]
+        for key in state.keys() & {prefix + key for key in self.flattened}:
+            state[key] = state[key].flatten()
         missing = {key for key in present if prefix + key not in state}
         if missing <= self.literals.keys():  # or else it is only part of a checkpoint
             for key in missing:
@@ -87,8 +90,9 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
             # A matrix that an embedding shares with a head was left as the file has it.
             is_shared = key.replace(".", "_") != data.name.replace(".", "_")
             flipped += [key] * (is_shared and data.learned and _is_transposed(data))
-    if aliases or literals:
-        hook = OlderKeys(aliases, literals, (*flipped,))
+    flat = tuple(key for key, data in tensors.items() if _is_flattened(data))
+    if aliases or literals or flat:
+        hook = OlderKeys(aliases, literals, (*flipped,), flat)
         module.register_load_state_dict_pre_hook(hook)
 
 
@@ -106,6 +110,10 @@ def _repeats_codes(value: Any, others: Iterable[torch.Tensor]) -> bool:
     if not isinstance(value, torch.Tensor) or value.dtype != torch.uint8:
         return False
     return any(torch.equal(value.flatten(), other.flatten()) for other in others)
+
+
+def _is_flattened(data: Stored) -> bool:
+    return data.is_buffer and isinstance(data.recipe, Reshape) and len(data.shape) == 1
 
 
 def _is_transposed(data: Stored) -> bool:

@@ -10,6 +10,7 @@ from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.fuse import (
     activations,
     attention,
+    attention_operands,
     batch_norms,
     biases,
     borders,
@@ -17,6 +18,7 @@ from onnx2fx.passes.fuse import (
     images,
     linear,
     norms,
+    rotary,
     selects,
     sequences,
     windows,
@@ -49,6 +51,7 @@ SIMPLIFY = Rules(
     assignments.RULES,
     joins.RULES,
     reductions.RULES,
+    masks.RULES,
 )
 FUSE = Rules(
     linear.RULES,
@@ -65,7 +68,8 @@ FUSE_LATER = Rules(
     biases.RULES,
     norms.LATER,
     attention.RULES,
-    masks.RULES,
+    attention_operands.RULES,
+    masks.LATER,
     indexing.LATER,
     views.LATER,
     FUSE,
@@ -100,11 +104,13 @@ def passes(options: Options) -> list[Pass]:
         Pass("choose_layouts", each_graph(_lay_out)),
         Pass("adopt_layouts", lambda program: adopt_layouts(program.graph)),
         Pass("finish", each_graph(FINISH.apply)),
+        Pass("fuse_rotary", each_graph(rotary.RULES.apply)),
         Pass("guard_phases", each_graph(guard_phases)),
         *([broadcasts] if options.explicit_broadcast else []),
         Pass("share_fused", each_graph(share_subexpressions)),
+        Pass("shape_rotary_tables", each_graph(rotary.shape_tables)),
         Pass("halve_lowest_masks", each_graph(halve_lowest_masks)),
-        Pass("present_attention", each_graph(attention.present_operands)),
+        Pass("present_attention", each_graph(attention_operands.present_operands)),
         Pass("separate_stored", each_graph(separate_stored)),
         Pass("allow_other_dtypes", lambda program: allow_other_dtypes(program.graph)),
     ]

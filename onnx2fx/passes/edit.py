@@ -1,5 +1,6 @@
 """Reads and changes the middle of a finished graph."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 from torch import fx
 
 from onnx2fx.ir.builder import Builder, active
-from onnx2fx.ir.dims import Sym
+from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.nodes import info, replace
 from onnx2fx.ir.notes import Notes, notes
 from onnx2fx.ir.ops import op_named, op_of
@@ -125,3 +126,16 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
         if not (node.users or node._erased or node.op == "placeholder"):
             pending += node.all_input_nodes
             node.graph.erase_node(node)
+
+
+def equate(graph: fx.Graph, old: Dim | None, new: Dim | None, kept: Dim | None) -> None:
+    """Tell all nodes that the size `old` has turned out to be `new`."""
+    if not isinstance(old, Sym) or new is None or old in (new, kept):
+        return
+    for node in graph.nodes:
+        known = info(node)
+        if known.shape and old in known.shape:
+            shape = tuple(new if dim == old else dim for dim in known.shape)
+            notes(node).type = dataclasses.replace(known, shape=shape)
+        elif known.value == old:
+            notes(node).type = dataclasses.replace(known, value=new)

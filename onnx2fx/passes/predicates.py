@@ -6,25 +6,19 @@ import torch
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.coerce import literal
-from onnx2fx.ir.dims import Dim, Shape, Sym
+from onnx2fx.ir.dims import Shape
+from onnx2fx.ir.dims import meet as meet
+from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import op_name
+from onnx2fx.ir.scalars import lowest
 from onnx2fx.ir.values import Tensor
-from onnx2fx.passes.edit import wrap
+from onnx2fx.passes.edit import inputs_of, wrap
+from onnx2fx.passes.simplify.indexing import full_key
 from onnx2fx.passes.simplify.views import is_reshape
 
 
 def is_float(x: Tensor) -> bool:
     return x.info.dtype is not None and x.info.dtype.is_floating_point
-
-
-def meet(a: Dim | None, b: Dim | None) -> bool:
-    """Whether two sizes that come together in one call can be taken as equal.
-
-    Inputs that declare a size under one name promise that.
-    """
-    if isinstance(a, Sym) and isinstance(b, Sym):
-        return a.by_name == b.by_name
-    return a is not None and a == b
 
 
 def broadcasts_into(shape: Shape | None, target: Shape | None) -> bool:
@@ -61,3 +55,33 @@ def counting_axis(x: Any) -> int | None:
         return None
     long = [axis for axis, dim in enumerate(x.shape, -len(x.shape)) if dim != 1]
     return long[0] if len(long) == 1 else None
+
+
+def compared_positions(x: Any, comparison: str) -> bool:
+    """Whether `x` compares the positions of keys with those of queries, in that order.
+
+    Keys count along the last axis from 0, and queries along the one before it from the
+    length of the cache.
+    """
+    keys, queries = inputs_of(x, comparison) or (None, None)
+    if counting_axis(keys) != -1 or not isinstance(queries, Tensor):
+        return False
+    shape, source = queries.shape or (), queries
+    while is_reshape(source.node):
+        source = wrap(source.node.args[0])
+    if op_name(source.node) != "arange" or source.info.dtype != torch.int64:
+        return False
+    *start, _ = wrap(source.node.args)
+    counts = len(start) < 2 and all(lowest(number) >= 0 for number in start)
+    return counts and len(shape) > 1 and all(n == 1 for n in (*shape[:-2], shape[-1]))
+
+
+def unbroadcast(x: Tensor) -> Tensor:
+    """`x` before the steps that broadcasting would take too."""
+    while True:
+        key = full_key(x.node) or []
+        count = key.count(None)
+        leading = count and key == [None] * count + [ALL] * (len(key) - count)
+        if not leading and op_name(x.node) != "expand":
+            return x
+        x = wrap(x.node.args[0])

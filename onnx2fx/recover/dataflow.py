@@ -92,7 +92,9 @@ def reorder(graph: fx.Graph) -> None:
     shared = [
         node
         for node in graph.nodes
-        if not info(node).host and sum(op_name(u) != "size" for u in node.users) > 1
+        if not info(node).host
+        if sum(op_name(u) != "size" for u in node.users) > 1
+        or notes(node).name in ("q", "k", "v")  # these are in the order to be read
     ]
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     order: dict[fx.Node, None] = dict.fromkeys(inputs)

@@ -191,7 +191,7 @@ def test_layers_share_one_mask():
         p2 = Softmax(z2) y2 = MatMul(p2, v)"""
     body = SCORES + MASKS["added"] + PLAIN + second
     model = attention(body, QKV + ", bool[B, 1, 1, N] m", "y2", low=LOWEST)
-    assert calls(model, feeds(m=FLAGS)) == {"full_like": 1, "masked_fill": 1, SDPA: 2}
+    assert calls(model, feeds(m=FLAGS)) == {"invert": 1, "to": 1, "mul": 1, SDPA: 2}
 
 
 def test_a_softmax_in_wider_precision():

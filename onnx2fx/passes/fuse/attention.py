@@ -7,13 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
-from torch import fx
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.builder import active
 from onnx2fx.ir.dims import Shape, Sym
-from onnx2fx.ir.nodes import op_name, stored
-from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.scalars import read_size
 from onnx2fx.ir.values import Tensor, call
@@ -24,7 +21,7 @@ from onnx2fx.passes.fuse.score_masks import Mask, Masking, masking_for, unmasked
 from onnx2fx.passes.fuse.score_scales import Scale, is_default, unscaled, unscaled_views
 from onnx2fx.passes.pattern import AnyCall
 from onnx2fx.passes.predicates import is_float, meet
-from onnx2fx.passes.simplify.views import axis_order, is_reshape
+from onnx2fx.passes.simplify.views import is_reshape
 from onnx2fx.runtime.attention import nan_without_keys
 
 RULES = Rules()
@@ -281,30 +278,3 @@ def _regrouped(x: Tensor, old: Shape, new: Shape, scores: Tensor) -> Tensor | No
         else:
             return None
     return x.reshape(*sizes, x.size(-2), x.size(-1))
-
-
-def present_operands(graph: fx.Graph) -> None:
-    """Name the operands of each attention call, and compute them in their order."""
-    for node in list(graph.nodes):
-        if not has(node, Trait.ATTENTION):
-            continue
-        operands: list[Any] = list(node.args[:3])
-        for operand, name in zip(operands, "qkv", strict=True):
-            if op_name(operand) and operands.count(operand) == 1:
-                notes(operand).name = notes(operand).name or name
-                for step in reversed(_projection(operand)):
-                    node.prepend(step)
-        mask: Any = node.kwargs.get("attn_mask")
-        if op_name(mask):
-            notes(mask).name = notes(mask).name or "mask"
-
-
-def _projection(node: Any) -> list[fx.Node]:
-    """The views that end in `node`, back to a Linear, as far as it alone needs them."""
-    steps: list[fx.Node] = []
-    while len(node.users) == 1 and (is_reshape(node) or axis_order(node)):
-        steps.append(node)
-        node = node.args[0]
-    if len(node.users) == 1 and op_name(node) == "linear" and stored(node.args[1]):
-        steps.append(node)
-    return steps

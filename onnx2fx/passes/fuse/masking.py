@@ -17,7 +17,12 @@ from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.scalars import Scalar
 from onnx2fx.ir.values import Tensor
 from onnx2fx.passes.edit import inputs_of, wrap
-from onnx2fx.passes.predicates import counting_axis, fill_of, is_float
+from onnx2fx.passes.predicates import (
+    compared_positions,
+    counting_axis,
+    fill_of,
+    is_float,
+)
 from onnx2fx.passes.simplify.indexing import full_key
 from onnx2fx.passes.simplify.views import is_reshape
 
@@ -106,7 +111,9 @@ def is_blank(mask: Tensor) -> bool:
 
 
 def leaves_rows_open(mask: Tensor, open_value: bool) -> bool:
-    """Whether `mask` is fixed, and lets each query attend to something."""
+    """Whether `mask` is sure to let each query attend to something."""
+    if open_value and compared_positions(mask, "le"):
+        return True  # the first key
     if (values := _fixed(mask)) is None:
         return False
     opened = values > CLOSED / 2 if is_float(mask) else values == open_value

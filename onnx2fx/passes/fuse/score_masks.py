@@ -95,7 +95,8 @@ def _negates(a: Tensor, b: Tensor) -> bool:
 
 def _added(mask: Tensor) -> Mask:
     """`where(flags, 0, -inf)` is how exporters spell a boolean mask."""
-    if choice := _choice(mask):
+    cast = inputs_of(mask, "to")
+    if choice := _choice(cast[0] if cast else mask):
         kept, flags = choice
         whole = not isinstance(kept, Tensor) or kept.stored is not None
         whole = whole or flags.tensor.shape == mask.shape

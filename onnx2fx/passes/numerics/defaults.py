@@ -6,6 +6,7 @@ from torch import fx
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
+from onnx2fx.passes.edit import Editor, before, substitute, wrap
 from onnx2fx.passes.numerics.casts import (
     cast_for,
     is_float,
@@ -33,7 +34,12 @@ def cast_defaults(graph: fx.Graph) -> None:
 
 def _fill_instead(node: fx.Node) -> None:
     """The lowest number follows the model, and float64's would overflow a `where`."""
-    flags, chosen, other = node.args
+    flags, chosen, other = wrap(node.args)
+    if 0 in (chosen, other):
+        with Editor(node.graph).activate(), before(node):
+            closed = ~flags if chosen == 0 else flags
+            return substitute(node, (closed.to(torch.float32) * (chosen or other)).node)
+    flags = flags.node
     with node.graph.inserting_before(node):
         filled = node.graph.create_node(
             "call_function", torch.full_like, (flags, other), {"dtype": torch.float32}

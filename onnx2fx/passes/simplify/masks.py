@@ -1,20 +1,41 @@
 """Attention masks, as a person would build them from positions and padding."""
 
+import math
+import operator
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import fx
 
-from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.builder import active
+from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.keys import ALL
-from onnx2fx.ir.nodes import info
+from onnx2fx.ir.nodes import DEVICE, info, op_name
 from onnx2fx.ir.ops import Trait, has
-from onnx2fx.ir.scalars import value_of
-from onnx2fx.ir.values import Tensor
+from onnx2fx.ir.scalars import Scalar, lowest, read_size, value_of
+from onnx2fx.ir.values import Tensor, call
+from onnx2fx.passes.edit import before, equate, inputs_of, substitute, wrap
 from onnx2fx.passes.engine import Rules
-from onnx2fx.passes.predicates import meet
-from onnx2fx.passes.simplify.indexing import full_key
+from onnx2fx.passes.pattern import Call, Pattern, either
+from onnx2fx.passes.predicates import (
+    broadcasts_into,
+    compared_positions,
+    counting_axis,
+    fill_of,
+    is_float,
+    meet,
+    unbroadcast,
+)
+from onnx2fx.passes.simplify.indexing import full_key, indexed
+from onnx2fx.passes.simplify.ranges import as_size
+from onnx2fx.passes.simplify.views import is_reshape
 
 RULES = Rules()
+# For when the attention calls are fused.
+LATER = Rules()
+_LOW = -1e4  # the highest number that exporters mask with
+_MAX_DEPTH = 3
 
 
 @RULES.add(lambda x, key: x[key])
@@ -23,20 +44,171 @@ def cut_to_own_length(x: Tensor, root: Tensor) -> Tensor | None:
 
     Should they differ after all, the call that takes the mask raises.
     """
-    *others, last = full_key(root.node) or [None]
-    if not isinstance(last, slice) or last.start or last.step:
+    length = _cut_length(root.node)
+    if length is None or not meet(x.dim_at(-1), length):
         return None
-    length = value_of(last.stop)
-    if any(item != ALL for item in others) or not meet(x.dim_at(-1), length):
+    if not _is_demanded(root.node, length):
         return None
-    return x if any(_demands(u, root.node, length) for u in root.node.users) else None
+    equate(root.node.graph, root.dim_at(-1), x.dim_at(-1), None)
+    return x
 
 
-def _demands(user: fx.Node, mask: fx.Node, length: Dim | None) -> bool:
-    """Whether `user` lines the last axis of `mask` up with one of this length."""
-    if has(user, Trait.ATTENTION) and user.kwargs.get("attn_mask") is mask:
-        key: Any = user.args[1]
-        return meet(Tensor(key).dim_at(-2), length)
-    shapes = [info(n).shape for n in user.all_input_nodes if n is not mask]
-    fits = any(shape and meet(shape[-1], length) for shape in shapes)
-    return fits and has(user, Trait.BROADCASTS)
+@LATER.add(lambda x, key: x[key])
+def cut_once(x: Tensor, root: Tensor) -> Tensor | None:
+    """A mask that may be longer than the keys is cut for all layers at once."""
+    length = _cut_length(root.node)
+    if not isinstance(length, Sym) or not _is_demanded(root.node, length):
+        return None
+    cuts = [
+        user
+        for user in x.node.users
+        if meet(_cut_length(user), length) and _is_demanded(user, length)
+    ]
+    if len(cuts) < 2 or root.node is not min(cuts):
+        return None
+    with before(root.node, x.node):
+        if (stop := _from_inputs(length)) is None:
+            return None
+        result = x[..., :stop]
+    for other in cuts:
+        if other is not root.node:
+            substitute(other, result.node)
+    return result
+
+
+def _cut_length(node: fx.Node) -> Dim | None:
+    """The size `n`, if `node` is `x[..., :n]`."""
+    *others, last = full_key(node) or [None]
+    if not isinstance(last, slice) or any(item != ALL for item in others):
+        return None
+    return value_of(last.stop) if last.start is None and last.step is None else None
+
+
+def _is_demanded(mask: fx.Node, length: Dim, depth: int = 0) -> bool:
+    """Whether a call lines the last axis of `mask` up with one of this length."""
+    for user in mask.users:
+        if has(user, Trait.ATTENTION) and user.kwargs.get("attn_mask") is mask:
+            if meet(wrap(user.args[1]).dim_at(-2), length):
+                return True
+        elif has(user, Trait.BROADCASTS | Trait.CAST):
+            shapes = [info(n).shape for n in user.all_input_nodes if n is not mask]
+            if any(shape and meet(shape[-1], length) for shape in shapes):
+                return True
+            alone = not any(shapes) and depth < _MAX_DEPTH
+            if alone and _is_demanded(user, length, depth + 1):
+                return True
+    return False
+
+
+def _from_inputs(length: Sym) -> Any:
+    """A sum of sizes, which needs no tensor that a layer makes."""
+    terms = []
+    for atoms, coefficient in length.terms:
+        found = active().origin(Sym.of(atoms[0])) if len(atoms) == 1 else None
+        if atoms and (found is None or found[0].op != "placeholder"):
+            return None
+        size = read_size(Sym.of(atoms[0]), *found) if found else 1
+        terms.append(coefficient * size)
+    return reduce(operator.add, terms)
+
+
+@RULES.add(lambda x, rows: x.reshape((rows, -1)))
+def own_rows(x: Tensor, rows: Scalar, root: Tensor) -> Tensor | None:
+    """A padding mask is given the batch size of the tokens, which it declares too."""
+    if x.rank != 2 or x.node.op != "placeholder" or not root.shape:
+        return None
+    if not meet(x.dim_at(0), value_of(rows)):
+        return None
+    equate(root.node.graph, root.dim_at(1), x.dim_at(1), None)
+    return x
+
+
+@LATER.add(
+    lambda x, flat, rows, width, columns, sizes: x.reshape(flat)[
+        rows * width + columns
+    ].reshape(sizes)
+)
+def flattened_padding(
+    x: Tensor, flat: Any, rows: Tensor, width: Any, columns: Tensor, root: Tensor
+) -> Tensor | None:
+    """`x[rows, columns]`, as the TorchScript exporter writes it."""
+    if flat not in ((-1,), (-1, 1)) or x.rank != 2 or as_size(width) != x.dim_at(1):
+        return None
+    return padding(x, rows, columns, root)
+
+
+@LATER.add(lambda x, rows, columns: x[rows, columns])
+def padding(x: Tensor, rows: Tensor, columns: Tensor, root: Tensor) -> Tensor | None:
+    """Each sample's flags for as many keys as there are. With too few, ONNX fails."""
+    if x.rank != 2 or x.info.dtype != torch.bool or not root.shape:
+        return None
+    if counting_axis(rows) != -len(root.shape) or counting_axis(columns) != -1:
+        return None
+    new = len(root.shape) - 2
+    if root.shape != (rows.dim_at(0), *[1] * new, columns.dim_at(-1)):
+        return None
+    if not meet(x.dim_at(0), rows.dim_at(0)):
+        return None
+    source = (inputs_of(x, "to") or [x])[0]
+    key = [ALL, *[None] * new, slice(None, columns.size(-1))]
+    return indexed(source, key).to(torch.bool)
+
+
+@RULES.add(lambda count, start: count + start)
+def later_positions(count: Tensor, start: Scalar) -> Tensor | None:
+    """`torch.arange(n) + past`."""
+    if op_name(count.node) != "arange" or counting_axis(count) is None:
+        return None
+    if len(count.node.users) > 1 or value_of(start) is None or lowest(start) < 0:
+        return None
+    length = wrap(count.node.args[0])
+    return call(torch.arange, start, start + length, device=DEVICE).like(count)
+
+
+@RULES.add(lambda filled, flags, dtype: filled * flags.to(dtype))
+def filled_where(filled: Tensor, flags: Tensor, root: Tensor) -> Tensor | None:
+    """A matrix of the lowest number, times the flags of the keys to hide."""
+    if op_name(filled.node) == "triu":
+        # The flags leave nothing outside the triangle anyway.
+        above = filled.node.args[1:] == (1,) and compared_positions(flags, "gt")
+        if not above or not broadcasts_into(filled.shape, flags.shape):
+            return None
+        filled = wrap(filled.node.args[0])
+    fill = fill_of(filled) if op_name(filled.node) == "full" else None
+    if fill is None or not -math.inf < fill <= _LOW or flags.info.dtype != torch.bool:
+        return None
+    if root.info.dtype != torch.float32 or not broadcasts_into(root.shape, flags.shape):
+        return None
+    return call(torch.where, flags, fill, 0.0).typed(root.dtype)
+
+
+def _padded(x: Pattern, same: Pattern, kept: Pattern, fill: Pattern) -> Pattern:
+    hidden = Call("eq", (same + kept, 0))
+    return either(x.masked_fill(hidden, fill), hidden.where(fill, x))
+
+
+@RULES.add(_padded)
+def with_padding(
+    x: Tensor, same: Tensor, kept: Tensor, fill: float, root: Tensor
+) -> Tensor | None:
+    """A mask plus the padding is 0 only if both are, or where it hides anyway."""
+    mask = unbroadcast(x)
+    choice = inputs_of(mask, "where")
+    if mask.node is not unbroadcast(same).node or not choice or not root.shape:
+        return None
+    if choice[1:] != (fill, 0) or not is_float(kept):
+        return None
+    if fill_of(_before_any_views(kept)) == 1:
+        return x if broadcasts_into(root.shape, x.shape) else None
+    cast = inputs_of(kept, "to")
+    flags = cast[0] if cast and not is_float(cast[0]) else kept
+    hidden = choice[0] | call(operator.eq, flags, 0)
+    if not broadcasts_into(root.shape, hidden.shape):
+        return None
+    return call(torch.where, hidden, fill, 0.0).typed(root.dtype)
+
+
+def _before_any_views(x: Tensor) -> Tensor:
+    while is_reshape(x.node) or op_name(x.node) == "expand":
+        x = wrap(x.node.args[0])
+    return x

@@ -1,22 +1,20 @@
 """Indexing and comparing with ranges, where a person would write neither."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.keys import ALL
-from onnx2fx.ir.nodes import DEVICE, info, op_name
+from onnx2fx.ir.nodes import DEVICE, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, names_with
 from onnx2fx.ir.scalars import Scalar, value_of
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import before, inputs_of, wrap
+from onnx2fx.passes.edit import before, equate, inputs_of, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import AnyCall, Call, either
 from onnx2fx.passes.predicates import counting_axis, fill_of, is_float, meet
@@ -63,14 +61,14 @@ def every_element(
     """`x[rows, columns]` with whole ranges, as the TorchScript exporter writes it."""
     if flat not in ((-1,), (-1, 1)) or not x.shape or len(x.shape) < 2:
         return None
-    if _as_size(width) != (size := dims.product(x.shape[1:])):
+    if as_size(width) != (size := dims.product(x.shape[1:])):
         return None
     if x.rank != 2:
         x = x.flatten(1).typed(x.dtype, [x.shape[0], size])
     return _spread(x, [rows, columns], root)
 
 
-def _as_size(x: Any) -> Dim | None:
+def as_size(x: Any) -> Dim | None:
     """The value of a size, which may have been made a tensor of one element."""
     if isinstance(x, Tensor):
         made = op_name(x.node) == "tensor" and x.shape == (1,)
@@ -113,7 +111,7 @@ def one_per_row(x: Tensor, found: Tensor, rows: Tensor, width: Any) -> Tensor | 
     searched, axis = wrap(found.node.args[0]), found.node.kwargs.get("dim")
     if not isinstance(axis, int) or not meet(searched.dim_at(axis), x.dim_at(1)):
         return None
-    if counting_axis(rows) is None or _as_size(width) != x.dim_at(1):
+    if counting_axis(rows) is None or as_size(width) != x.dim_at(1):
         return None
     return x[rows, found]
 
@@ -184,23 +182,8 @@ def positions(
     with before(root.node, looked_up):
         embedded = call(F.embedding, ids, w)
     result: Tensor = x + embedded
-    _equate(root.node.graph, root.dim_at(-2), result.dim_at(-2), x.dim_at(-2))
+    equate(root.node.graph, root.dim_at(-2), result.dim_at(-2), x.dim_at(-2))
     return result
-
-
-def _equate(
-    graph: fx.Graph, old: Dim | None, new: Dim | None, kept: Dim | None
-) -> None:
-    """Tell all nodes that the size `old`, a broadcast, has turned out to be `new`."""
-    if not isinstance(old, Sym) or new is None or old in (new, kept):
-        return
-    for node in graph.nodes:
-        known = info(node)
-        if known.shape and old in known.shape:
-            shape = tuple(new if dim == old else dim for dim in known.shape)
-            notes(node).type = replace(known, shape=shape)
-        elif known.value == old:
-            notes(node).type = replace(known, value=new)
 
 
 @LATER.add(

@@ -182,9 +182,9 @@ def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
         if (
             isinstance(count, int)
             and x.shape == (*head, size, 1, *tail)
-            and wide == (*head, size, count, *tail)
+            and dims.all_meet(wide, (*head, size, count, *tail))
             and order.index(axis + 1) == order.index(axis) + 1
-            and root.shape == tuple(merged[a] for a in left)
+            and dims.all_meet(root.shape, tuple(merged[a] for a in left))
         ):
             y = call("repeat_interleave", source, count, dim=axis)
             y = y.typed(root.info.dtype, merged, narrow=root.info.narrow)
