@@ -75,7 +75,12 @@ FUSE_LATER = Rules(
     FUSE,
 )
 FINISH = Rules(
-    linear.LEFTOVERS, elementwise.LATER, ranges.LATER, joins.LATER, windows.LATER
+    linear.LEFTOVERS,
+    elementwise.LATER,
+    ranges.LATER,
+    joins.LATER,
+    windows.LATER,
+    attention_operands.RULES,
 )
 BEFORE_LAYOUT = Rules(sequences.RULES, images.LATER, chains.RULES)
 AFTER_LAYOUT = Rules(FUSE_LATER, natives.RULES, BEFORE_LAYOUT)

@@ -120,6 +120,7 @@ _NAMES: dict[str, AxisRule] = {
     "scaled_dot_product_attention": layers.attention,
     "attention.attention_scores attention.masked_softmax": mixes_last(2),
     "attention.nan_without_keys": mixes_last(1),
+    " ".join(names_with(Trait.ROTATION)): mixes_last(1),
     "attention.pad_mask": lambda mask, key: measuring(general.in_place(mask, -1), key),
     "attention.sink_softmax": keeps_first(1),
     "attention.repeat_heads": lambda x, query: measuring(general.in_place(x, 1), query),
