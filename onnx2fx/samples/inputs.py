@@ -10,10 +10,14 @@ import numpy as np
 
 from onnx2fx.reader.model import Graph, Node, Port
 from onnx2fx.samples.ports import declared_dims, is_sequence, numpy_dtype
+from onnx2fx.samples.sizes import cached_tokens
 
 # Operators that pass their first input's values on unchanged.
 _CARRIERS = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice"}
 _CARRIERS |= {"Transpose", "Expand", "Gather"}
+# For each input that holds indices, the one that has the table's rows.
+_TABLES = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 2}}
+_TABLES |= {f"{q}EmbedLayerNormalization": {0: 2, 1: 4} for q in ("", "Q")}
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ def make_inputs(
         arrays = [np.array(each, numpy_dtype(port), order="C") for each in arrays]
         values[port.name] = arrays if is_sequence(port) else arrays[0]
     _fill_lengths(missing, values, style)
+    if (past := cached_tokens(graph.inputs, sizes)) is not None:
+        _follow_cache(missing, values, past, style)
     return {port.name: values[port.name] for port in graph.inputs} | dict(given)
 
 
@@ -54,12 +60,7 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
     for node in graph.all_nodes():
         for name in set(node.inputs):
             users[name].append(node)
-    constants = {k: v for each in graph.walk() for k, v in each.constants.items()}
-    for node in graph.all_nodes():
-        keeps_shape = node.op in ("Identity", "Cast", "DequantizeLinear")
-        if keeps_shape and node.inputs[0] in constants:
-            constants[node.outputs[0]] = constants[node.inputs[0]]
-    tables: dict[str, int] = {}
+    shapes, tables = _stored_shapes(graph), dict[str, int]()
     for port in graph.inputs:
         pending = [port.name]
         while pending:
@@ -67,10 +68,30 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
             for node in users[name]:
                 if node.op in _CARRIERS and node.inputs[0] == name:
                     pending += node.outputs
-                elif node.op == "Gather" and (table := constants.get(node.inputs[0])):
-                    rows = table.shape[node.attributes.get("axis", 0)]
+                elif rows := _rows_of_table(node, node.inputs.index(name), shapes):
                     tables[port.name] = min(rows, tables.get(port.name, rows))
     return tables
+
+
+def _stored_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """Also of the views of stored tensors: a tied embedding is one."""
+    shapes = {k: v.shape for each in graph.walk() for k, v in each.constants.items()}
+    for node in graph.all_nodes():
+        if node.inputs and (shape := shapes.get(node.inputs[0])):
+            if node.op in ("Identity", "Cast", "DequantizeLinear"):
+                shapes[node.outputs[0]] = shape
+            elif node.op == "Transpose" and len(shape) == 2:
+                order = node.attributes.get("perm", (1, 0))
+                shapes[node.outputs[0]] = tuple(shape[axis] for axis in order)
+    return shapes
+
+
+def _rows_of_table(node: Node, slot: int, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """Of the stored table that this input of `node` indexes, or 0."""
+    table = _TABLES.get(node.op, {}).get(slot, len(node.inputs))
+    shape = shapes.get(node.inputs[table]) if table < len(node.inputs) else None
+    axis: int = node.attributes.get("axis", node.attributes.get("gather_axis", 0))
+    return shape[axis] if shape else 0
 
 
 def _make(
@@ -117,6 +138,18 @@ def _mask(shape: list[int], style: Style) -> np.ndarray:
         if style.padded:
             mask[..., -1] = 0
     return mask
+
+
+def _follow_cache(
+    made: list[Port], values: dict[str, Any], past: int, style: Style
+) -> None:
+    """Positions go on from the cache, and a merged decoder is told if there is one."""
+    for port in made:
+        kind = numpy_dtype(port).kind
+        if "position" in port.name.lower() and kind in "iu" and not is_sequence(port):
+            values[port.name] += past
+        elif "use_cache" in port.name and kind == "b" and not is_sequence(port):
+            values[port.name][...] = (past > 0) != style.switched
 
 
 def _fill_lengths(made: list[Port], values: dict[str, Any], style: Style) -> None:

@@ -11,7 +11,7 @@ from onnx2fx.samples.ports import declared_dims
 # The roles that names give away. The first match wins.
 _ROLES = {
     "total": r"total|past.*\+|\+.*past",
-    "past": r"past|cache",
+    "past": r"past|cache(?!_dim)",
     "channels": r"chan",
     "batch": r"batch",
     "length": r"seq|len|token|frame|samples",
@@ -59,14 +59,11 @@ def resolve(
     ports: list[Port], known: Mapping[str, int], guess: Guess
 ) -> dict[str, int]:
     """A size for every dynamic dimension; one name has one size."""
-    roles = {
-        dim: _role(port, axis)
-        for port in reversed(ports)
-        for axis, dim in reversed(list(enumerate(declared_dims(port))))
-        if isinstance(dim, str)
-    }
+    roles = _roles(ports)
     by_role = {"channels": 3, **vars(guess)}
     by_role |= {roles[name]: known[name] for name in known if roles[name] != "side"}
+    if "total" in by_role and "past" not in map(roles.get, known):
+        by_role["past"] = max(by_role["total"] - by_role["length"], 0)
     by_role.setdefault("total", by_role["past"] + by_role["length"])
     sizes = {name: by_role[role] for name, role in roles.items()}
     if guess.varied:
@@ -76,6 +73,31 @@ def resolve(
         sound = _SOUND * guess.length // _LENGTH
         sizes |= {name: sound for name in sizes if "samples" in name.lower()}
     return sizes | dict(known)
+
+
+def next_token(ports: list[Port], sizes: Mapping[str, int]) -> dict[str, int]:
+    """The sizes of the call that follows one with `sizes`, and has a single token."""
+    roles = _roles(ports)
+    tokens = [n for n in roles if roles[n] == "length" and "encoder" not in n]
+    count = min((sizes[name] for name in tokens), default=1)
+    added = {"past": count, "total": 1}
+    grown = {name: size + added.get(roles[name], 0) for name, size in sizes.items()}
+    return grown | dict.fromkeys(tokens, 1)
+
+
+def cached_tokens(ports: list[Port], sizes: Mapping[str, int]) -> int | None:
+    """None if the model has no cache of a dynamic size."""
+    past = [sizes[name] for name, role in _roles(ports).items() if role == "past"]
+    return min(past, default=None)
+
+
+def _roles(ports: list[Port]) -> dict[str, str]:
+    return {
+        dim: _role(port, axis)
+        for port in reversed(ports)
+        for axis, dim in reversed(list(enumerate(declared_dims(port))))
+        if isinstance(dim, str)
+    }
 
 
 def _role(port: Port, axis: int) -> str:

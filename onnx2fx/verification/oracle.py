@@ -24,6 +24,7 @@ from onnx2fx.reader.trim import trim
 from onnx2fx.verification.saturation import make_weights_unsigned
 from onnx2fx.verification.server import disable_telemetry
 from onnx2fx.verification.session import OracleError, Session
+from onnx2fx.verification.sliding import blank_unused_rows
 from onnx2fx.verification.windows import expose_shapes, window_fits
 
 Feeds = Mapping[str, Any]
@@ -140,8 +141,18 @@ def _unzip_scores(proto: onnx.ModelProto) -> None:
             value.ClearField("type")
 
 
+def _multiply_in_floats(proto: onnx.ModelProto) -> None:
+    """An `accuracy_level` lets onnxruntime round activations, as far as to int8."""
+    for node in all_nodes(proto):
+        for attribute in node.attribute:
+            if (node.domain, attribute.name) == ("com.microsoft", "accuracy_level"):
+                attribute.i = 0
+
+
 def _session(proto: onnx.ModelProto, folder: Path | None) -> Session:
     _unzip_scores(proto)
+    _multiply_in_floats(proto)
+    blank_unused_rows(proto.graph)
     make_weights_unsigned(proto.graph)
     try:
         data = proto.SerializeToString()

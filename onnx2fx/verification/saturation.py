@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 _SLOTS = {
     **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], (2, 3, 5)),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], (2, 1, 3)),
+    "QAttention": (6, 1, 7),
 }
 
 

@@ -14,7 +14,8 @@ from onnx2fx.reader.model import Graph
 from onnx2fx.samples.given import Inputs, known_sizes, read_inputs
 from onnx2fx.samples.inputs import Style, make_inputs
 from onnx2fx.samples.overrides import overrides
-from onnx2fx.samples.sizes import Guess, guesses, resolve, unlike
+from onnx2fx.samples.sizes import Guess, guesses, next_token, resolve, unlike
+from onnx2fx.verification.caches import capacities, head_sizes, renewals
 from onnx2fx.verification.oracle import Oracle
 from onnx2fx.verification.precision import coarse_values
 from onnx2fx.verification.session import OracleError
@@ -58,7 +59,8 @@ def find_samples(
     optional = optional_inputs(oracle.model)
     given = read_inputs(replace(graph, inputs=[*graph.inputs, *optional]), inputs)
     required = {p.name: given[p.name] for p in graph.inputs if p.name in given}
-    search = _Search(oracle, given, known_sizes(graph, required, dims))
+    known = head_sizes(graph) | known_sizes(graph, required, dims)
+    search = _Search(oracle, given, known, capacities(graph))
     oracle.open()
     first, guess, style = search.first()
     samples = [first]
@@ -70,6 +72,7 @@ def find_samples(
         samples += [replace(each, changes_defaults=True) for each in found]
     varied = replace(style, seed=1, centred=True)
     samples += search.another(unlike(guess), varied, first)
+    samples += search.decoding(guess, style, first)
     switched = replace(style, switched=True)
     has_branches = any(node.op == "If" for node in graph.all_nodes())
     if has_branches and search.differ(guess, style, switched):
@@ -98,6 +101,7 @@ class _Search:
     oracle: Oracle
     given: dict[str, Any]
     known: dict[str, int]
+    least: dict[str, int]
 
     def first(self) -> tuple[Sample, Guess, Style]:
         errors, too_small = [], []
@@ -137,6 +141,36 @@ class _Search:
                         return [sample]
         return []
 
+    def decoding(self, guess: Guess, style: Style, first: Sample) -> list[Sample]:
+        """A prompt with an empty cache, and then a token with the cache of that."""
+        graph, samples = self.oracle.model.graph, list[Sample]()
+        pairs = renewals(graph)
+        if not pairs or not self.given.keys().isdisjoint(pairs):
+            return []
+        for batch in dict.fromkeys((2, guess.batch)):
+            empty = replace(guess, batch=batch, past=0)
+            fed = self._feeds(empty, style)
+            zeros = {name: np.zeros_like(fed[name]) for name in pairs}
+            started = replace(self, given=self.given | zeros)
+            if samples := started.another([empty], style, first):
+                break
+        sizes = next_token(graph.inputs, self._sizes(empty))
+        if samples and sizes | self.known == sizes:
+            cache = {
+                name: samples[0]
+                .expected[index]
+                .double()
+                .numpy()
+                .astype(fed[name].dtype)
+                for name, index in pairs.items()
+            }
+            following = _Search(self.oracle, self.given | cache, sizes, {})
+            samples += following.another([empty], replace(style, seed=1), first)
+        if self.least:
+            full = replace(guess, past=max(self.least.values()))
+            samples += self.another([full], style, first)
+        return samples
+
     def differ(self, guess: Guess, one: Style, other: Style) -> bool:
         """Two styles may give the same inputs: a gain leaves token ids alone."""
         a, b = self._feeds(guess, one), self._feeds(guess, other)
@@ -150,7 +184,9 @@ class _Search:
                 yield guess
 
     def _sizes(self, guess: Guess) -> dict[str, int]:
-        return resolve(self.oracle.model.graph.inputs, self.known, guess)
+        sizes = resolve(self.oracle.model.graph.inputs, self.known, guess)
+        roomy = {name: max(size, sizes[name]) for name, size in self.least.items()}
+        return sizes | roomy | self.known
 
     def _feeds(self, guess: Guess, style: Style) -> dict[str, Any]:
         graph = self.oracle.model.graph
