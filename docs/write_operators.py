@@ -32,7 +32,7 @@ see [custom operators](custom-ops.md).
 | Attention with a mask of the lowest float | Halves that number. CUDA's kernels would overflow it, and give zeros for a fully masked row |
 | The phase of a spectrum, as `Atan(imag / real)` | Gives 0 for an empty bin, not NaN. A real, negative bin has +pi if the length is no power of two; onnxruntime's sign is rounding noise there |
 | Clip without a bound | Leaves infinities as they are |
-| TopK | Sorts the whole axis, because `torch.topk` doesn't break ties by index |
+| TopK | Puts ties in the order of their indices, which `torch.topk` does not. So it sorts the whole axis when compiled, on a GPU, or for a tie at the last place |
 | uint16, uint32, uint64 and 8-bit floats | Compute in a dtype that torch has kernels for, and convert back |
 | int32 or int64 input to ReduceL2, ReduceLogSum, ReduceLogSumExp, Erf or Shrink, or raised to a float | Computes in float64, which Apple's GPUs lack |
 | Einsum of integers | Runs on the CPU |

@@ -8,7 +8,7 @@ from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.registry import op
 from onnx2fx.ops.windows import per_axis, settings
 from onnx2fx.reader.model import Node
-from onnx2fx.runtime import detection
+from onnx2fx.runtime import detection, suppression
 
 
 @op("RoiAlign", since=10)
@@ -74,5 +74,5 @@ def non_max_suppression(
         score_threshold=(score_threshold, None),
         centered=(bool(center_point_box), False),
     )
-    y = call(detection.non_max_suppression, boxes, scores, **options)
+    y = call(suppression.non_max_suppression, boxes, scores, **options)
     return y.typed(torch.int64, (None, 3))

@@ -25,7 +25,7 @@ _NOUNS = {
     "zeros": "zeros",
     "ones": "ones",
     "nonzero": "kept",
-    "detection.non_max_suppression": "kept",
+    "suppression.non_max_suppression": "kept",
     "argsort": "order",
 }
 # For a value that is neither of the two streams, by the step that makes it.

@@ -1,11 +1,23 @@
 import torch
 from torch import Tensor
 
+from onnx2fx.runtime.recording import is_recording
+
 
 def top_k(
     x: Tensor, k: int, dim: int = -1, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
     """`torch.topk`, but of equal values the one with the lower index comes first."""
+    eager = not (torch.compiler.is_compiling() or is_recording())
+    if eager and x.is_cpu and 0 < k < x.shape[dim] // 4:  # a full sort is slow there
+        values, indices = x.topk(k + 1, dim, largest)
+        apart = values.diff(dim=dim).abs() > 0
+        if apart.all():
+            return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
+        if apart.select(dim, -1).all():  # the right ones, perhaps in the wrong order
+            indices = indices.narrow(dim, 0, k).sort(dim=dim).values
+            values, order = top_k(x.gather(dim, indices), k, dim, largest)
+            return values, indices.gather(dim, order)
     values, indices = x.sort(dim=dim, descending=largest, stable=True)
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 

@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
+from onnx2fx.runtime.detection import roi_align
+from onnx2fx.runtime.suppression import non_max_suppression
 from tests.support import check, randn, single
 
 
@@ -46,3 +49,35 @@ def test_non_max_suppression(center_point_box, fixed, settings):
     inputs = corners, scores, *limits[: len(settings)]
     model, feeds = single("NonMaxSuppression", *inputs, **attrs)
     check(model, feeds, {**feeds, "x0": corners[:, :0], "x1": scores[..., :0]})
+
+
+@pytest.mark.parametrize(
+    "settings", [(9999, 0.6), (9999, 0.1, 1.2), (70, 0.7), (1, 0.5)]
+)
+def test_non_max_suppression_of_classes_that_span_blocks(settings):
+    corners = np.stack([boxes(700, 50), boxes(700, 50, seed=1)])
+    scores = (randn(2, 3, 700) * 64).round() / 64
+    scores[0, 1] -= 9
+    limits = [np.array(settings[:1]), *np.float32(settings[1:])[:, None]]
+    check(*single("NonMaxSuppression", corners, scores, *limits))
+
+
+def test_a_suppressed_box_suppresses_no_other():
+    left = torch.arange(400.0)
+    chain = torch.stack([left * 0, left, left * 0 + 1, left + 2], dim=1)
+    kept = non_max_suppression(chain[None], -left[None, None], 999, 0.3)
+    assert kept[:, 2].tolist() == list(range(0, 400, 2))
+
+
+def test_non_max_suppression_compiles_whole_to_the_same_answer():
+    corners = torch.from_numpy(np.stack([boxes(90, 10), boxes(90, 10, seed=1)]))
+    inputs = corners, torch.from_numpy(randn(2, 3, 90)), 12, 0.4, -0.5
+    compiled = torch.compile(non_max_suppression, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), non_max_suppression(*inputs))
+
+
+@pytest.mark.parametrize("sampling_ratio", [0, 3])
+def test_roi_align_passes_gradients_to_the_features(sampling_ratio):
+    x = torch.from_numpy(randn(2, 2, 6, 5)).double().requires_grad_()
+    rest = torch.from_numpy(boxes(3, 6)), torch.tensor([1, 0, 1]), (2, 2)
+    assert torch.autograd.gradcheck(lambda x: roi_align(x, *rest, 1, sampling_ratio), x)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,16 @@ def test_top_k_breaks_ties_by_index(shape, largest, data):
     x, axis = data.draw(arrays(shape, high=2, low=0)), data.draw(axis_of(len(shape)))
     k = ints(data.draw(st.integers(0, shape[axis])))
     check_anyhow(data.draw, "TopK", x, k, outputs=2, axis=axis, largest=largest)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("copies", [1, 4, 7])  # no ties, ties within k, and across k
+def test_top_k_of_a_few_among_many(copies, dtype, largest):
+    random = np.random.default_rng(0)
+    x = np.stack([random.permutation(840) // copies for _ in range(3)], axis=1)
+    options = {"outputs": 2, "axis": 0, "largest": largest}
+    check(*single("TopK", x.astype(dtype), ints(20), **options))
 
 
 def test_top_k_by_attribute():

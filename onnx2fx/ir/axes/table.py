@@ -48,7 +48,7 @@ _NAMES: dict[str, AxisRule] = {
     "reductions.integer_mean signal.from_parts": lambda x: general.unbind(x, -1),
     "det linalg_det": lambda x: general.reduction(x, dim=(-2, -1)),
     # What these give depends on all of their operands.
-    """item tolist nonzero selection.unique_slices detection.non_max_suppression
+    """item tolist nonzero selection.unique_slices suppression.non_max_suppression
     quantization.dynamic_quantize normalization.batch_norm_training windows.flat_indices
     pooling.max_unpool attention.step_positions""": general.mixes_all,
     # Views and joins.
