@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks import converting, running, tables
+from benchmarks import converting, running, tables, twins
 from benchmarks.engines import OURS
 from benchmarks.processes import EngineError, Process, Settings
 from benchmarks.workloads import WORKLOADS
@@ -22,9 +22,9 @@ _RUNNING = {
     "training": tables.training,
     "memory": tables.memory,
 }
-_TABLES = [*_RUNNING, "conversion", "scaling", "startup"]
+_TABLES = [*_RUNNING, "quantized", "operators", "conversion", "scaling", "startup"]
 _DEFAULT = [name for name in _TABLES if name != "compiled-original"]
-_MODELS = list(dict.fromkeys([*WORKLOADS, *converting.LIMITS]))
+_MODELS = list(dict.fromkeys([*WORKLOADS, *twins.QUANTIZED, *converting.LIMITS]))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -41,7 +41,8 @@ def main(argv: list[str] | None = None) -> int:
     settings = Settings(given.device, given.threads, given.rounds)
     wanted = given.table or _DEFAULT
     if given.model and not given.table:
-        wanted = [name for name in wanted if name not in ("scaling", "startup")]
+        modelless = "operators", "scaling", "startup"
+        wanted = [name for name in wanted if name not in modelless]
 
     targets = []
     try:
@@ -64,6 +65,11 @@ def _report(
         yield from (_RUNNING[name](results) for name in chosen)
         if failures := tables.failures(results):
             yield failures
+    names = [name for name in models if name in twins.QUANTIZED]
+    if "quantized" in wanted and names:
+        yield twins.quantized(names, settings)
+    if "operators" in wanted:
+        yield twins.operators(settings)
     names = [name for name in models if name in converting.LIMITS]
     if "conversion" in wanted and names:
         yield tables.conversion(converting.real_models(names, settings))

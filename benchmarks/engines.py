@@ -9,10 +9,13 @@ import numpy as np
 import onnx
 import torch
 
+from benchmarks.operators import Native
+
 OURS = "onnx2fx"
 COMPILED = "onnx2fx, compiled"
 ORIGINAL = "original"
 ORIGINAL_COMPILED = "original, compiled"
+NATIVE = "torch or torchvision"
 ONNXRUNTIME = "onnxruntime"
 RIVALS = {
     "onnx2torch": "onnx2torch==1.5.15",
@@ -48,6 +51,8 @@ def build(engine: str, job: Job, device: str) -> tuple[Callable, list]:
         model = rival(engine)(job.source)
     elif engine in (OURS, COMPILED):
         model = runpy.run_path(str(job.generated))["load"]()
+    elif engine == NATIVE:
+        model = Native(job.check)
     else:
         from benchmarks.originals import original
 

@@ -14,7 +14,7 @@ from benchmarks.engines import (
     RIVALS,
 )
 from benchmarks.processes import EngineError, Process, Settings, announce
-from benchmarks.workloads import prepare
+from benchmarks.workloads import WORKLOADS, prepare
 from model_checks.comparisons import TOLERANCE, largest_error
 
 # The engines that each table needs.
@@ -56,7 +56,7 @@ def _measure(
     name: str, processes: list[Process], tables: Collection[str], settings: Settings
 ) -> Figures:
     announce(f"running {name}")
-    job, wanted = prepare(name)
+    job, wanted = prepare(WORKLOADS[name])
     figures = Figures()
     for process in processes:
         try:
@@ -65,23 +65,26 @@ def _measure(
                 raise EngineError(f"its answer is off by {error:.0e}")
         except EngineError as failure:
             figures.failures[process.engine] = str(failure)
-    right = [p for p in processes if p.engine not in figures.failures]
-    pair = [p for p in right if p.engine in (OURS, ORIGINAL)]
+    right = {p.engine: p for p in processes if p.engine not in figures.failures}
+    pair = {engine: right[engine] for engine in (OURS, ORIGINAL) if engine in right}
     if set(tables) - {"training", "memory"}:
-        figures.latency = _in_turns(right, "latencies", settings.rounds)
+        figures.latency = in_turns(right, "latencies", settings.rounds)
     if "memory" in tables:
-        figures.memory = {p.engine: p.ask("peak_memory") for p in pair}
+        figures.memory = {name: p.ask("peak_memory") for name, p in pair.items()}
     if "training" in tables:
-        figures.training = _in_turns(pair, "training_steps", settings.rounds // 2 + 1)
+        figures.training = in_turns(pair, "training_steps", settings.rounds // 2 + 1)
     return figures
 
 
-def _in_turns(processes: list[Process], method: str, rounds: int) -> dict[str, float]:
-    """The median of each engine's turns. Each round starts with another engine."""
-    turns = {process.engine: [] for process in processes}
+def in_turns(
+    processes: dict[str, Process], method: str, rounds: int
+) -> dict[str, float]:
+    """The median of each one's turns. Each round starts with another."""
+    turns = {name: [] for name in processes}
+    order = list(processes)
     for _ in range(rounds):
-        for process in processes:
+        for name in order:
             time.sleep(_PAUSE)
-            turns[process.engine].append(median(process.ask(method, _TURN)))
-        processes = processes[1:] + processes[:1]
-    return {engine: median(times) for engine, times in turns.items()}
+            turns[name].append(median(processes[name].ask(method, _TURN)))
+        order = order[1:] + order[:1]
+    return {name: median(times) for name, times in turns.items()}

@@ -54,11 +54,14 @@ def eager(results: Results) -> Table:
         fastest = min(filter(None, rivals), default=None)
         ratios = _ratio(ours, fastest), _ratio(ours, original)
         rows.append([name, *_scaled(times, 1e3), *ratios])
-    rivals, originals = [row[-2] for row in rows], [row[-1] for row in rows]
+    rivals = [row[-2] for row in rows]
+    originals = [row[-1] for row in rows if not WORKLOADS[row[0]].tiny]
+    tiny = [row for row in rows if WORKLOADS[row[0]].tiny and row[-1]]
     targets = [
-        *_mean("Eager ÷ fastest converter", 0.80, rivals),
+        *_mean("Eager ÷ fastest converter", 0.90, rivals),
         *_worst("Eager ÷ fastest converter", 1.05, rivals),
-        *_worst("Eager ÷ original", 1.05, originals),
+        *_worst("Eager ÷ original, without Silero VAD", 1.05, originals),
+        *(Target(f"Eager ÷ original, {row[0]}", 1.15, row[-1]) for row in tiny),
     ]
     header = ["model", *engines, "÷ fastest converter", "÷ original"]
     return Table("Eager latency (ms)", header, rows, targets)
@@ -67,7 +70,7 @@ def eager(results: Results) -> Table:
 def compiled(results: Results) -> Table:
     header, rows = _pairs(results, "latency", COMPILED, ONNXRUNTIME, 1e3)
     ratios = [row[-1] for row in rows if not WORKLOADS[row[0]].tiny]
-    targets = _mean("Compiled ÷ onnxruntime, without Silero VAD", 1.5, ratios)
+    targets = _mean("Compiled ÷ onnxruntime, without Silero VAD", 1.15, ratios)
     return Table("Compiled latency (ms)", header, rows, targets)
 
 

@@ -67,6 +67,13 @@ class Worker:
         ]
         return max(accumulate(size for _, size in sorted(changes)))
 
+    def held_memory(self) -> int:
+        """The bytes of all live tensors: weights, and what the calls have cached."""
+        gc.collect()
+        tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
+        storages = (x.untyped_storage() for x in tensors if not x.is_meta)
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
     def conversion_time(self, source: Path, clock: Callable[[], float]) -> float:
         """From the file on; imports don't count."""
         with tempfile.TemporaryDirectory() as scratch:
