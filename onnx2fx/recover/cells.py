@@ -26,7 +26,16 @@ def unrolled_cells(program: Program, flow: Dataflow) -> Iterator[Group]:
     cells = (each for count, each in together.items() if count >= _MIN_CALLS)
     for number, columns in enumerate(cells, 1):
         name = "cell" if number == 1 else f"cell{number}"
-        yield from (Group((name,), steps) for steps in _calls(flow, columns))
+        calls = _calls(flow, columns)
+        if calls and not _is_a_module(flow, calls):
+            yield from (Group((name,), steps) for steps in calls)
+
+
+def _is_a_module(flow: Dataflow, calls: list[list[fx.Node]]) -> bool:
+    """Whether the calls are all that a known module does."""
+    scope, inside = notes(calls[0][0]).scope, {node for call in calls for node in call}
+    others = (node for node in flow.steps if node not in inside)
+    return bool(scope) and all(notes(n).scope[: len(scope)] != scope for n in others)
 
 
 def _calls(flow: Dataflow, columns: list[list[fx.Node]]) -> list[list[fx.Node]]:

@@ -163,6 +163,7 @@ def add_optional_steps(alike: list[list[Module]], recorded: dict[Any, str]) -> b
         if not modules[0].sequential and modules[0].path
         if len(_graph(modules[0]).nodes) <= _MAX_STEPS
         if not any(map(bodies, _graph(modules[0]).nodes))
+        if all(map(_uses_all_members, modules))
     ]
     variants.sort(key=lambda variant: -len(variant.modules))
     changed = False
@@ -177,6 +178,12 @@ def add_optional_steps(alike: list[list[Module]], recorded: dict[Any, str]) -> b
             _apply(plan)
             changed = True
     return changed
+
+
+def _uses_all_members(module: Module) -> bool:
+    """One that only other modules use can't be left out with a step of this one."""
+    used = {name for node in _graph(module).nodes for name in notes(node).path[:1]}
+    return used.issuperset(module.members)
 
 
 def _plan(variants: list[_Variant]) -> list[_Reduction] | None:
