@@ -33,6 +33,8 @@ class Translation:
     tensors: dict[str, Stored]  # the state dict, not yet read
     warnings: list[str]
     training: list[str]  # the layers that the ONNX file has in training mode
+    sizes: dict[str, int]  # `Model`'s keywords, with their defaults
+    shapes: dict[str, tuple[int, ...]]  # of the tensors with a `Named` size, by key
 
     @property
     def code(self) -> str:
@@ -76,4 +78,8 @@ def translate(
     run(program, recovery_passes(options), **debugging)
     warnings = program.warnings + [_TRAINING_MODE] * bool(program.training)
     printed = print_file(program, title)
-    return Translation(printed, program.tensors, warnings, program.training)
+    tensors, named = program.tensors, program.shapes
+    shapes = {key: named[data] for key, data in tensors.items() if data in named}
+    return Translation(
+        printed, tensors, warnings, program.training, program.sizes, shapes
+    )

@@ -18,6 +18,7 @@ from onnx2fx.emit.constructor import constructor
 from onnx2fx.emit.custom import CustomSources
 from onnx2fx.emit.forward import forward
 from onnx2fx.emit.helpers import Helpers, is_helper
+from onnx2fx.emit.loading import load_source
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes
@@ -29,26 +30,6 @@ from onnx2fx.runtime import cache as runtime_cache
 _BUILTINS = (
     "abs bool enumerate float int len list max min range round tuple zip self _".split()
 )
-
-_LOAD = '''\
-def load(
-    weights: str | Path | None = None,
-    *,
-    device: str | torch.device | None = None,
-    dtype: torch.dtype | None = None,
-) -> Model:
-    """Build the model, with the weights beside this file by default, in eval mode."""
-    with torch.device("meta"):
-        model = Model()
-    state = load_file(weights or Path(__file__).with_suffix(".safetensors"))
-    if weights:  # The file is mapped, and a checkpoint may be overwritten while in use.
-        state = {name: tensor.clone() for name, tensor in state.items()}
-    model.load_state_dict(state, assign=True)
-    return model.to(device=device, dtype=dtype).eval()
-'''
-
-
-_NAMED_BY_LOAD = syntax.names_in(ast.parse(_LOAD))
 
 
 @dataclass(frozen=True)
@@ -95,7 +76,8 @@ def print_file(program: Program, title: str) -> Printed:
         listed = "nn.Sequential" if cls.sequential else "nn.ModuleList"
         base = syntax.dotted(listed if cls.items else "nn.Module")
         trees.append(ast.ClassDef(names[cls], [base], [], body, []))
-    used = syntax.names_in(*trees) | _NAMED_BY_LOAD
+    load = load_source(bool(program.sizes))
+    used = syntax.names_in(*trees, ast.parse(load))
     classes = ["\n".join(writer.lines([tree])) for tree in trees]
     imports = helpers.imports | {e for e in preamble.IMPORTS if e.bound in used}
     docstring = preamble.docstring(program, title, inputs)
@@ -105,7 +87,7 @@ def print_file(program: Program, title: str) -> Printed:
     ]
     functions = [s for s in helpers.sources.values() if s not in constants]
     constants[:0] = preamble.metadata(program)
-    parts = ["\n\n".join([head, *constants]), *functions, *classes, _LOAD]
+    parts = ["\n\n".join([head, *constants]), *functions, *classes, load]
     return Printed("\n\n".join(map(_formatted, parts)), values, names)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.syntax import call, constant, qualified
+from onnx2fx.ir.formulas import Formula
 from onnx2fx.ir.module import (
     Condition,
     Growing,
@@ -47,7 +48,8 @@ def constructor(cls: ModuleClass, names: Mapping[Any, str]) -> list[ast.stmt]:
         )
         for each in cls.parameters
     ]
-    return [syntax.method("__init__", parameters, constant(None), body)]
+    keywords = sum(each.is_keyword for each in cls.parameters)
+    return [syntax.method("__init__", parameters, constant(None), body, keywords)]
 
 
 class _Printer:
@@ -98,6 +100,8 @@ class _Printer:
                 return ast.BoolOp(both, tests) if tests[1:] else tests[0]
             case Parameter(name):
                 return ast.Name(name)
+            case Formula():
+                return _formula(value)
             case Size(parameter, times, over, count):
                 size: ast.expr = ast.Name(parameter.name)
                 if count:
@@ -147,5 +151,20 @@ class _Printer:
         return syntax.call_with(name, args, kwargs)
 
 
+def _formula(size: Formula) -> ast.expr:
+    tree, *others = (_times(factor, ast.Name(name)) for factor, name in size.terms)
+    for term in others:
+        tree = ast.BinOp(tree, ast.Add(), term)
+    tree = _times(size.times, _plus(tree, size.plus))
+    return (
+        tree if size.over == 1 else ast.BinOp(tree, ast.FloorDiv(), constant(size.over))
+    )
+
+
+def _times(number: int, tree: ast.expr) -> ast.expr:
+    return tree if number == 1 else ast.BinOp(constant(number), ast.Mult(), tree)
+
+
 def _plus(tree: ast.expr, number: int) -> ast.expr:
-    return ast.BinOp(tree, ast.Add(), constant(number)) if number else tree
+    sign = ast.Add() if number > 0 else ast.Sub()
+    return ast.BinOp(tree, sign, constant(abs(number))) if number else tree

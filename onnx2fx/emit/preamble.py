@@ -24,6 +24,7 @@ _TEXT_WIDTH = 78  # what is left of a line, beside its indentation and quotes
 IMPORTS = (
     Import("itertools"),
     Import("math"),
+    Import("warnings"),
     Import("pathlib", "Path"),
     Import("safetensors.torch", "load_file"),
     Import("torch"),

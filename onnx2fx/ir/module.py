@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from onnx2fx.ir.formulas import Formula, Named
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.notes import Path
 from onnx2fx.reader.stored import Stored
@@ -30,6 +31,9 @@ class Module:
     # For each member that only some instances have: its flag, and the member or one
     # like it. The other instances have an Identity.
     optional: dict[str, tuple[str, Member]] = field(default_factory=dict)
+    # What follows from `Model`'s keywords: its number of items, and tensors' shapes.
+    length: Named | None = None
+    shapes: Mapping[Stored, tuple[int, ...]] = field(default_factory=dict)
 
     def at(self, path: Path) -> Module:
         """The submodule, which is added if it is missing."""
@@ -121,6 +125,7 @@ class Parameter:
     default: int | None = None
     per_axis: bool = False  # it may be a tuple
     is_flag: bool = False
+    is_keyword: bool = False  # one of `Model`'s, which goes only by name
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,9 @@ class Size:
 
     def value(self, sizes: dict[str, Any]) -> Any:
         times = sizes[self.count[0].name] + self.count[1] if self.count else 1
-        return times * self.times * sizes[self.parameter.name] // self.over
+        size = sizes[self.parameter.name]
+        size = size.value if isinstance(size, Formula) else size
+        return times * self.times * size // self.over
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ class Program:
     record: Record = Record.NONE
     class_names: dict[Path, str] = field(default_factory=dict)  # as the file has them
     size_names: dict[Dim, str] = field(default_factory=dict)  # by their axes' uses
+    sizes: dict[str, int] = field(default_factory=dict)  # `Model`'s keywords
+    shapes: dict[Stored, tuple[int, ...]] = field(default_factory=dict)  # with `Named`
+    is_transformer: bool = False
     classes: list[ModuleClass] = field(default_factory=list)  # each after those it uses
 
     @property

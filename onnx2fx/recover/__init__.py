@@ -25,6 +25,8 @@ from onnx2fx.recover.quantized.dynamic import make_dynamic_layers
 from onnx2fx.recover.quantized.static import make_static_layers
 from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.size_names import name_sizes
+from onnx2fx.recover.sizing import find_keywords
+from onnx2fx.recover.sizing.stacks import count_layers
 from onnx2fx.recover.ties import settle_ties
 from onnx2fx.recover.twins import weave_branches
 from onnx2fx.recover.value_names import name_values
@@ -48,9 +50,11 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("name_sizes", name_sizes),
         Pass("propose_groups", propose_groups),
         Pass("lift_growing_joins", lift_growing_joins),
+        Pass("find_keywords", find_keywords),
         Pass("outline", partial(outline, flat=flat)),
         Pass("bundle_cache", bundle_cache),
         Pass("roll_loops", roll_loops),
+        Pass("count_layers", count_layers),
         Pass("make_classes", make_classes),
         Pass("name_classes", name_classes),
         Pass("name_values", name_values),

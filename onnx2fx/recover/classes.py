@@ -9,9 +9,10 @@ import torch
 from torch import fx
 
 from onnx2fx.ir import dims
+from onnx2fx.ir.formulas import Formula, Named, keywords_in, symbolic
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.module import Maybe, Module, ModuleClass, New, Repeat, Size
+from onnx2fx.ir.module import Maybe, Module, ModuleClass, New, Parameter, Repeat, Size
 from onnx2fx.ir.nodes import info, placeholders
 from onnx2fx.ir.notes import Notes, Path, create, notes
 from onnx2fx.ir.ops import Trait, has
@@ -21,6 +22,7 @@ from onnx2fx.recover.constructors import Fill, filled
 from onnx2fx.recover.optional_steps import add_optional_steps
 from onnx2fx.recover.outline import merge_values
 from onnx2fx.recover.parameters import Hole, Read, choose_parameters
+from onnx2fx.recover.sizing.reading import named_sizes, read_keywords
 
 _MIN_ITEMS = 12
 _MAX_MEMBERS = 32
@@ -30,6 +32,8 @@ def make_classes(program: Program) -> None:
     """From the leaves up, since modules are alike only if their members are."""
     levels: defaultdict[int, list[Module]] = defaultdict(list)
     _height(program.root, levels, {})
+    for _, module in program.root.modules():
+        module.shapes = program.shapes
     floors, levels = _floors(levels), defaultdict(list)
     _height(program.root, levels, floors)
     for height in sorted(levels):
@@ -38,10 +42,15 @@ def make_classes(program: Program) -> None:
         if len(alike) > 1 and add_optional_steps(variants, program.class_names):
             alike = _alike(levels[height])
         for templates in filter(_needs_a_class, alike):
-            _make_class(templates)
+            _make_class(templates, program.sizes)
     order: dict[ModuleClass, None] = {}
     _visit(program.root.cls, order)
     program.classes = list(order)
+    assert program.root.cls
+    offered = program.root.cls.parameters
+    program.sizes = {each.name: program.sizes[each.name] for each in offered}
+    for each in offered:
+        each.default, each.is_keyword = program.sizes[each.name], True
 
 
 def _height(
@@ -86,7 +95,7 @@ class _Template:
         self.form = constructor, forward
 
     def _note(self, size: Any, name: str) -> None:
-        self.holes.append(Hole(name, size))
+        self.holes.append(Hole(name, symbolic(size)))
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -119,7 +128,7 @@ def _needs_a_class(templates: list[_Template]) -> bool:
     return not first.module.sequential or (len(different) > 2 and written >= _MIN_ITEMS)
 
 
-def _make_class(templates: list[_Template]) -> None:
+def _make_class(templates: list[_Template], defaults: dict[str, int]) -> None:
     first, modules = templates[0], [template.module for template in templates]
     columns = [
         Hole(holes[0].name, tuple(hole.value for hole in holes))
@@ -127,8 +136,10 @@ def _make_class(templates: list[_Template]) -> None:
     ]
     taken = {path[0] for path, _ in first.members}
     readable = _argument_sizes(modules, first.graph)
+    shared = (hole.values[0] for hole in columns if len(set(hole.values)) == 1)
+    reserved = keywords_in([*shared, *named_sizes(first.graph)])
     parameters, fillings = choose_parameters(
-        columns, readable, taken, first.module.constants
+        columns, readable, {*taken, *reserved}, first.module.constants
     )
     remaining = iter(fillings)
     items, members = first.filled(lambda *_: next(remaining))
@@ -141,6 +152,14 @@ def _make_class(templates: list[_Template]) -> None:
         node.args, node.kwargs = signature.map_sizes(
             node, lambda *_: sizes.fill(next(remaining))
         )
+    kept = read_keywords(first.graph, sizes.taken) if own_nodes else {}
+    for name in keywords_in([*fillings, *(Formula.keyword(n, 0) for n in kept)]):
+        keyword = Formula.keyword(name, defaults[name])
+        parameters[parameter := Parameter(name)] = (keyword,) * len(modules)
+        sizes.kept += [((kept[name],), Size(parameter))] if name in kept else []
+    parameters = dict(
+        sorted(parameters.items(), key=lambda p: p[0].default is not None)
+    )
     anchors, *others = map(constructors.anchors, modules)
     anchors = {d: p for d, p in anchors.items() if all(o.get(d) == p for o in others)}
     cls = ModuleClass(
@@ -159,7 +178,7 @@ def _argument_sizes(modules: list[Module], graph: fx.Graph) -> dict[Any, Read]:
     """The sizes that `forward` could read from an argument, by their value in each."""
     found: dict[Any, Read] = {}
     for index, node in enumerate(placeholders(graph)):
-        shapes = [{info(call.inputs[index]).shape for call in m.calls} for m in modules]
+        shapes = [{_shape(call.inputs[index]) for call in m.calls} for m in modules]
         single = [shape for each in shapes if len(each) == 1 and (shape := each.pop())]
         alike = len(single) == len(modules) and len(set(map(len, single))) == 1
         if alike and info(node).is_tensor:
@@ -168,6 +187,10 @@ def _argument_sizes(modules: list[Module], graph: fx.Graph) -> dict[Any, Read]:
                 axes = (axis for axis, each in enumerate(columns) if each == column)
                 found.setdefault(column, Read(node, tuple(axes)))
     return found
+
+
+def _shape(node: fx.Node) -> tuple[Any, ...]:
+    return tuple(map(symbolic, info(node).shape or ()))
 
 
 class _Sizes:
@@ -179,7 +202,9 @@ class _Sizes:
         self.kept: list[tuple[Path, Size]] = []
         self.seen = Counter[Read]()  # among the arguments of one call
 
-    def fill(self, filling: int | Size | Read) -> int | fx.Node:
+    def fill(self, filling: int | Formula | Size | Read) -> int | fx.Node:
+        if isinstance(filling, Formula):
+            return Named.of(filling)
         if isinstance(filling, int):
             return filling
         if isinstance(filling, Size):

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from onnx2fx.ir import containers
+from onnx2fx.ir.formulas import Formula, symbolic
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Growing, Maybe, Member, Module, New, Repeat
 from onnx2fx.ir.nodes import all_nodes
@@ -35,7 +36,8 @@ def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]
             order.setdefault(path[:end], len(order))
     nodes = all_nodes(module.forward)
     loops = [n.args[0] for n in nodes if n.target is containers.children]
-    writer = _Writer(order, {notes(n).path for n in loops if isinstance(n, fx.Node)})
+    looped = {notes(n).path for n in loops if isinstance(n, fx.Node)}
+    writer = _Writer(order, looped, module.shapes)
     items = writer.items(module, ())
     writer.assign_named(module, ())
     return items, writer.assignments
@@ -43,7 +45,7 @@ def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]
 
 def form_of(member: Member) -> Any:
     """How a member is built, but for its sizes."""
-    return filled(_Writer({}, set()).new(member, ()), lambda *_: None)
+    return filled(_Writer({}, set(), {}).new(member, ()), lambda *_: None)
 
 
 def filled(value: Any, fill: Fill, name: str = "size") -> Any:
@@ -64,7 +66,7 @@ def filled(value: Any, fill: Fill, name: str = "size") -> Any:
             kwargs = tuple((key, filled(arg, fill, key)) for key, arg in kwargs)
             return replace(value, args=args, kwargs=kwargs)
     numbers = value if isinstance(value, tuple) else (value,)
-    is_size = numbers and all(type(number) is int for number in numbers)
+    is_size = numbers and all(type(number) in (int, Formula) for number in numbers)
     return fill(value, name) if is_size or type(value) is bool else value
 
 
@@ -91,6 +93,7 @@ def anchors(module: Module) -> dict[torch.dtype, Path]:
 class _Writer:
     order: dict[Path, int]
     looped: set[Path]  # the modules whose named members a loop runs in turn
+    shapes: Mapping[Stored, tuple[int, ...]]
     assignments: list[tuple[Path, Any]] = field(default_factory=list)
 
     def assign_named(self, module: Module, path: Path) -> None:
@@ -116,11 +119,13 @@ class _Writer:
             else New(nn.Identity)
             for name in map(str, range(max(module.indices, default=-1) + 1))
         ]
+        length = module.length and module.length.formula
         if run := _run_of(made):
-            return [run]
+            return [replace(run, count=length or run.count)]
         # A stage's first block changes the width, and the others keep it.
         if len(set(made[1:])) == 1 and made[0].target is made[1].target:
-            return [made[0], Repeat(made[1], len(made) - 1)]
+            rest = length and replace(length, plus=-1, value=len(made) - 1)
+            return [made[0], Repeat(made[1], rest or len(made) - 1)]
         kinds = Counter(new.target for new in made)
         items: list[New | Repeat] = []
         for new, equal in itertools.groupby(made):
@@ -140,7 +145,7 @@ class _Writer:
 
     def new(self, module: Member, path: Path) -> New:
         if isinstance(module, Stored):
-            return _new_tensor(module)
+            return _new_tensor(module, self.shapes.get(module, module.shape))
         if isinstance(module, Layer):
             return _new_layer(module)
         if module.cls:
@@ -185,9 +190,9 @@ def _run_of(made: list[New]) -> Repeat | None:
     return Repeat(replace(made[0], kwargs=tuple(kwargs)), len(made))
 
 
-def _new_tensor(data: Stored) -> New:
+def _new_tensor(data: Stored, shape: tuple[int, ...]) -> New:
     dtype = () if data.dtype == torch.float32 else (("dtype", data.dtype),)
-    zeros = New(torch.zeros, data.shape or ((),), dtype)
+    zeros = New(torch.zeros, (*map(symbolic, shape),) or ((),), dtype)
     return New(nn.Parameter if data.learned else nn.Buffer, (zeros,))
 
 
@@ -200,7 +205,7 @@ def _new_layer(layer: Layer) -> New:
         if name in layer.arguments or isinstance(default, int | float)
     }
     for name, value in layer.arguments.items():
-        arguments[name] = tuple(value) if isinstance(value, list) else value
+        arguments[name] = tuple(value) if isinstance(value, list) else symbolic(value)
     return New(layer.cls, (), tuple(arguments.items()))
 
 

@@ -17,7 +17,7 @@ Recogniser = Callable[..., Layer | None]
 _WITH_WEIGHTS: dict[str, Recogniser] = {}
 
 # Calls whose keywords are also their layer's.
-_STATELESS: dict[str, type[nn.Module]] = {
+STATELESS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
     "relu6": nn.ReLU6,
     "leaky_relu": nn.LeakyReLU,
@@ -84,14 +84,14 @@ def as_stateless_layer(node: fx.Node) -> Layer | None:
     """The layer for an activation or pool, so that it can stand in a Sequential."""
     name = op_name(node)
     names = _POSITIONAL.get(name, ())
-    if name not in _STATELESS or node.all_input_nodes != list(node.args[:1]):
+    if name not in STATELESS or node.all_input_nodes != list(node.args[:1]):
         return None
     if name == "flatten" and len(node.args) == 1:
         return None  # the function starts at axis 0, the layer at 1
     if len(node.args) - 1 > len(names) or {"antialias", "dtype"} & node.kwargs.keys():
         return None
     return Layer(
-        _STATELESS[name], dict(zip(names, node.args[1:], strict=False), **node.kwargs)
+        STATELESS[name], dict(zip(names, node.args[1:], strict=False), **node.kwargs)
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx
 
+from onnx2fx.ir.formulas import Formula, ratio
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.module import Condition, Parameter, Size
 from onnx2fx.recover.paths import MODULE_ATTRIBUTES
@@ -106,9 +107,9 @@ def _part_of(hole: Hole, readable: Mapping[Column, Read]) -> Read | None:
     """Such as the number of windows, which is `height // 7`."""
     for column, read in readable.items():
         if all(type(size) is int and size for size in (*column, *hole.value)):
-            [ratio, *others] = set(map(Fraction, column, hole.value))
-            if not others and ratio.denominator == 1:
-                return replace(read, over=ratio.numerator)
+            [factor, *others] = set(map(Fraction, column, hole.value))
+            if not others and factor.denominator == 1:
+                return replace(read, over=factor.numerator)
     return None
 
 
@@ -146,7 +147,7 @@ class _Chooser:
             usual = 1 if hole.role == "num_windows" else usual
             parameter.default = usual if isinstance(usual, int) else None
         hole = Hole(hole.name, tuple(usual if v is None else v for v in hole.value))
-        parameter.per_axis = not all(isinstance(value, int) for value in hole.value)
+        parameter.per_axis = not all(isinstance(v, int | Formula) for v in hole.value)
         if not parameter.is_flag and _DEFAULTS.get(hole.role) in hole.value:
             is_padding = hole.role == "padding" and isinstance(usual, int)
             parameter.default = usual if is_padding else _DEFAULTS[hole.role]
@@ -163,13 +164,13 @@ class _Chooser:
             own, given = hole.values, _where(hole, base.value)
             if related and own == given:
                 return Size(parameter)
-            if not all(type(v) is int for v in (*own, *given)) or 0 in given:
+            if None in map(ratio, own, given):
                 continue
             if roles == ("padding", "kernel_size") and own == [v // 2 for v in given]:
                 return Size(parameter, over=2)
             if related and base.role == "width":
                 for count, factors in self._factors(hole):
-                    ratios = set(map(Fraction, own, map(operator.mul, given, factors)))
+                    ratios = set(map(operator.truediv, map(ratio, own, given), factors))
                     times, over = min(ratios).as_integer_ratio()
                     simple = min(times, over) == 1 or max(times, over) <= 8
                     if len(ratios) == 1 and times > 0 and simple:
@@ -188,7 +189,8 @@ class _Chooser:
         """A join of all a list's results is as wide as `depth` and a few more."""
         yield None, [1] * len(hole.values)
         for parameter, base in self.holes.items():
-            for more in range(4) if base.role == "depth" else ():
+            counts = base.role == "depth" and Formula not in map(type, base.value)
+            for more in range(4) if counts else ():
                 yield (parameter, more), [n + more for n in _where(hole, base.value)]
 
     def _conditions(self) -> Iterator[tuple[Condition, list[bool]]]:
@@ -196,14 +198,21 @@ class _Chooser:
         named = {parameter.name: parameter for parameter in self.holes}
         ends = named.get(f"in_{self.unit}"), named.get(f"out_{self.unit}")
         tests: list[tuple[Any, Any]] = [ends] if all(ends) else []
+        columns = (self.holes[end].value for test in tests for end in test)
+        # A keyword could make two widths equal that now differ.
+        if any(
+            a != b and Formula in (type(a), type(b))
+            for a, b in zip(*columns, strict=True)
+        ):
+            tests = []
         tests += [(named["stride"], 1)] if "stride" in named else []
         for pairs in (
             [*([test] for test in tests), tests][: 2 * len(tests) - 1] if tests else ()
         ):
-            columns = (
+            equal = (
                 map(operator.eq, self.holes[a].value, self._column(b)) for a, b in pairs
             )
-            holds = list(map(all, zip(*columns, strict=False)))
+            holds = list(map(all, zip(*equal, strict=False)))
             yield Condition(tuple(pairs)), holds
             yield Condition(tuple(pairs), negated=True), [not each for each in holds]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from onnx2fx.ir.formulas import Named, symbolic
 from onnx2fx.ir.nodes import bodies, info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
@@ -24,7 +25,7 @@ def _map_positional(node: fx.Node, function: Callable[[int], Any]) -> tuple[Any,
     def on_size(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple)(map(on_size, value))
-        return function(value) if type(value) is int and value > 0 else value
+        return function(value) if type(value) in (int, Named) and value > 0 else value
 
     def on_key(key: Any) -> Any:
         if isinstance(key, slice):
@@ -59,7 +60,7 @@ def of_node(
         if isinstance(value, tuple | list):
             return isinstance(value, list), *map(encode, value)
         # As text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-        return repr(value)
+        return repr(symbolic(value))
 
     known = info(node)
     args, kwargs = node.args, node.kwargs

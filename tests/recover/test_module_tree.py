@@ -62,7 +62,7 @@ def test_repeats_become_one_class_and_a_loop_with_the_original_parameters(export
     module, code = roundtrip(net, exporter)
     assert_same_parameters(module, net)
     assert len(classes(code)) == 2
-    assert "for _ in range(4))" in code
+    assert "for _ in range(num_layers)" in code and "num_layers: int = 4" in code
     assert "for layer in self.layers:" in code
     assert "batch, length, _ = x.shape" in code
     assert code.count("sigmoid(") == 1
@@ -74,7 +74,7 @@ def test_sizes_that_differ_become_constructor_arguments(exporter):
     module, code = roundtrip(net, exporter)
     assert_same_parameters(module, net)
     [name, _] = classes(code)
-    assert f"[{name}(6), {name}(10), {name}(14)]" in code
+    assert ", ".join(f"{name}({n}, hidden_size)" for n in (6, 10, 14)) in code
 
 
 @both_exporters

@@ -1,0 +1,38 @@
+"""Writes a reshape without its named size, so that its module needn't keep that."""
+
+from typing import Any
+
+from torch import fx
+
+from onnx2fx.ir.axes.general import listed
+from onnx2fx.ir.formulas import Named
+from onnx2fx.ir.nodes import info
+
+
+def leave_size_out(node: fx.Node) -> None:
+    """`unflatten` or `flatten`, if the other sizes are only the operand's own.
+
+    A number among those stays, since it is also a check of the model's inputs.
+    """
+    x: Any = node.args[0]
+    before, after, given = info(x).shape, info(node).shape, listed(node.args[1:])
+    if not before or not after or len(before) == len(after):
+        return
+    short, long = sorted((before, after), key=len)
+    for axis in reversed(range(len(short))):
+        end = axis + len(long) - len(short) + 1
+        if (short[:axis], short[axis + 1 :]) != (long[:axis], long[end:]):
+            continue
+        stop = end if long is after else axis + 1
+        others, sizes = (*given[:axis], *given[stop:]), after[axis:stop]
+        if not all(isinstance(n, fx.Node) or n == -1 for n in others):
+            continue
+        if not all(isinstance(size, int) for size in long[axis:end]):
+            continue
+        last = axis == len(short) - 1
+        if long is after:
+            split: Any = tuple(-1 if isinstance(n, Named) else n for n in sizes)
+            node.target, node.args = "unflatten", (x, -1 if last else axis, split)
+        else:
+            node.target, node.args = "flatten", (x, axis, end - 1)[: 2 if last else 3]
+        return
