@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -90,3 +90,29 @@ def ratio(a: Any, b: Any) -> Fraction | None:
         alike = (a.terms, a.plus) == (b.terms, b.plus)
         return Fraction(a.value, b.value) if alike else None
     return Fraction(a, b) if type(a) is type(b) is int and b else None
+
+
+def sizes_of(
+    named: Mapping[str, Sequence[int]], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
+    """The keywords that a state dict's `shapes` tell, given those with `Named` sizes.
+
+    The first tensor to tell a keyword decides; the others may still not fit.
+    """
+    known = [
+        (size.formula, length)
+        for key, shape in named.items()
+        if len(shapes.get(key, ())) == len(shape)
+        for size, length in zip(shape, shapes[key], strict=True)
+        if isinstance(size, Named)
+    ]
+    sizes: dict[str, int] = {}
+    for formula, length in known * 2:  # a sum of two keywords waits for one of them
+        missing = [term for term in formula.terms if term[1] not in sizes]
+        if len(missing) == 1:
+            [(factor, name)] = missing
+            rest = sum(f * sizes.get(n, 0) for f, n in formula.terms) + formula.plus
+            value = (Fraction(length * formula.over, formula.times) - rest) / factor
+            if value.denominator == 1 and value > 0:
+                sizes[name] = int(value)
+    return sizes
