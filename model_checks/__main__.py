@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections import Counter
 
-from model_checks import cache, faults, results, signs, structure
+from model_checks import cache, faults, results, signs, structure, updates
 from model_checks.families import CHECKS
 from model_checks.fitness import command as fitness
 from model_checks.registry import Check
@@ -33,6 +33,8 @@ def main(argv: list[str] | None = None) -> int:
     structure.add_arguments(finder)
     reader = commands.add_parser("signs", help="count what gives a machine away")
     signs.add_arguments(reader)
+    updater = commands.add_parser("update", help="put changed weights back into ONNX")
+    updates.add_arguments(updater)
     arguments = parser.parse_args(argv)
     checks = sorted(CHECKS.values(), key=lambda check: (check.family, check.name))
 
@@ -49,6 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         return structure.main(finder, arguments)
     if arguments.command == "signs":
         return signs.main(reader, arguments)
+    if arguments.command == "update":
+        return updates.main(updater, arguments)
     if arguments.command == "docs":
         path = cache.CHECKOUT / "docs" / "models.md"
         path.write_text(results.page(checks), encoding="utf-8")

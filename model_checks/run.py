@@ -54,7 +54,7 @@ def _run(check: Check, folder: Path, result: Result) -> None:
     if result.error > limit:
         result.problems.append(f"the error is over the limit of {limit:g}")
     for device in real_devices():
-        got = _outputs(onnx2fx.load(source, device), feeds, device)
+        got = module_outputs(onnx2fx.load(source, device), feeds, device)
         result.devices[device] = max(map(measure, got, wanted))
         if result.devices[device] > limit:
             result.problems.append(f"on {device}, the error is over {limit:g}")
@@ -72,7 +72,7 @@ def _run(check: Check, folder: Path, result: Result) -> None:
     }
     # They run the file's own kernels, so what excuses onnxruntime doesn't excuse them.
     for form, make in others.items():
-        error = max(map(largest_error, _outputs(make(), feeds), printed))
+        error = max(map(largest_error, module_outputs(make(), feeds), printed))
         if error > TOLERANCE:
             result.problems.append(f"{form} differs from the file by {error:.1e}")
 
@@ -100,7 +100,9 @@ def _run_standalone(module: Path, feeds: list[Feed]) -> list[Outputs]:
 
 
 @torch.no_grad()
-def _outputs(module: Callable, feeds: list[Feed], device: str = "cpu") -> list[Outputs]:
+def module_outputs(
+    module: Callable, feeds: list[Feed], device: str = "cpu"
+) -> list[Outputs]:
     inputs = [[torch.tensor(x, device=device) for x in f.values()] for f in feeds]
     with full_precision():
         return [[y.cpu().numpy() for y in tensors_in(module(*xs))] for xs in inputs]

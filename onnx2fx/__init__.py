@@ -12,10 +12,20 @@ if TYPE_CHECKING:
     from onnx2fx import backend
     from onnx2fx.api import convert, load, to_fx
     from onnx2fx.ops.custom import register_op
+    from onnx2fx.updating import update
     from onnx2fx.verification import verify
 
 __version__ = "0.2.0"
-__all__ = ["Error", "backend", "convert", "load", "register_op", "to_fx", "verify"]
+__all__ = [
+    "Error",
+    "backend",
+    "convert",
+    "load",
+    "register_op",
+    "to_fx",
+    "update",
+    "verify",
+]
 
 # Imported on first use, so that `onnx2fx --help` doesn't wait for torch.
 _HOMES = {
@@ -23,6 +33,7 @@ _HOMES = {
     "load": "api",
     "register_op": "ops.custom",
     "to_fx": "api",
+    "update": "updating",
     "verify": "verification",
 }
 

@@ -35,6 +35,7 @@ class Translation:
     training: list[str]  # the layers that the ONNX file has in training mode
     sizes: dict[str, int]  # `Model`'s keywords, with their defaults
     shapes: dict[str, tuple[int, ...]]  # of the tensors with a `Named` size, by key
+    uses: dict[str, set[str]]  # for each key, the ONNX values that it goes into
 
     @property
     def code(self) -> str:
@@ -81,5 +82,11 @@ def translate(
     tensors, named = program.tensors, program.shapes
     shapes = {key: named[data] for key, data in tensors.items() if data in named}
     return Translation(
-        printed, tensors, warnings, program.training, program.sizes, shapes
+        printed,
+        tensors,
+        warnings,
+        program.training,
+        program.sizes,
+        shapes,
+        program.uses,
     )

@@ -132,7 +132,15 @@ class Shrinker:
         first, *others = rows(data.read())
         if not all(_ROUNDING.compare(other, first).ok for other in others):
             raise _ItemsDiffer
+
+        def repeated(row: torch.Tensor, *_: object) -> list[torch.Tensor]:
+            return [torch.stack([row.reshape(first.shape)] * self.count, axis + 1)]
+
         what = "one of several nearly equal rows"
         return data.computed(
-            what, lambda t: rows(t)[0].reshape(shape), shape, data.dtype
+            what,
+            lambda t: rows(t)[0].reshape(shape),
+            shape,
+            data.dtype,
+            inverse=repeated,
         )

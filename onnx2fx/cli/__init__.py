@@ -7,16 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import onnx2fx
-from onnx2fx.cli import convert, inspect, verify
+from onnx2fx.cli import convert, inspect, update, verify
 from onnx2fx.errors import Error, UsageError
 
 # Each has `add_parser(commands)`, which sets `run`: it returns the exit status.
-_COMMANDS = (convert, verify, inspect)
+_COMMANDS = (convert, verify, inspect, update)
 _EXAMPLES = """\
 examples:
   onnx2fx convert resnet50.onnx -o models
   onnx2fx verify resnet50.onnx --module models/resnet50.py
   onnx2fx inspect resnet50.onnx
+  onnx2fx update resnet50.onnx --module models/resnet50.py -o tuned.onnx
 """
 _INTERRUPTED = 130  # as shells report Ctrl-C
 

@@ -8,13 +8,15 @@ from functools import partial
 import torch
 from onnx import TensorProto as T
 
+from onnx2fx.dequantize import requantize
 from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.values import Coding, derived, is_per_tensor, real
 from onnx2fx.lower.integer_products import per_channel, scaled_product
 from onnx2fx.ops.microsoft.quantized import BNB4_TYPES
 from onnx2fx.ops.packing import block_format, codebook
-from onnx2fx.reader.dtypes import torch_dtype
+from onnx2fx.reader.dtypes import bit_width, torch_dtype
 from onnx2fx.reader.model import Node
+from onnx2fx.reader.recipes import Inverse
 from onnx2fx.runtime.bnb import unpack_bnb4
 from onnx2fx.runtime.packing import gather_quantized, unpack_weight
 
@@ -174,7 +176,9 @@ def _unpacked(
     if not scales or not all(shape) or bits not in (2, 4, 8):
         return None
     unpack = partial(unpack_weight, shape=shape, bits=bits, block_size=size)
-    return derived(draft, names, unpack, shape, scales.dtype, (shape, bits, size))
+    inverse = partial(requantize.packed_rows, bits=bits, block_size=size)
+    variant = shape, bits, size
+    return derived(draft, names, unpack, shape, scales.dtype, variant, inverse)
 
 
 def _unreshaped(draft: Draft, name: str) -> str:
@@ -227,7 +231,11 @@ def _gather(draft: Draft, node: Node) -> bool:
     if bits and size and len(shape) == 2 and block_axis in (1, -1):
         weight = _unpacked(draft, names, (shape[0], shape[1]), bits, size)
     else:
-        weight = derived(draft, names, recipe, shape, scales.dtype, variant)
+        function: Inverse = requantize.packed_table if bits else requantize.linear
+        width = bit_width(codes.narrow) if codes.narrow else bits
+        block = size or shape[block_axis]
+        inverse = partial(function, axis=block_axis, block_size=block, bits=width)
+        weight = derived(draft, names, recipe, shape, scales.dtype, variant, inverse)
     if weight:
         draft.add(node, "Gather", [weight, indices], node.outputs, axis=axis)
     return weight is not None
@@ -261,7 +269,9 @@ def _matmul_bnb4(draft: Draft, node: Node) -> bool:
     if not (absmax and kind and all(shape) and size):
         return False
     unpack = partial(unpack_bnb4, shape=shape, block_size=size, quant_type=kind)
-    weight = derived(draft, names, unpack, shape, absmax.dtype, (shape, size, kind))
+    inverse = partial(requantize.bnb4, block_size=size, quant_type=kind)
+    variant = shape, size, kind
+    weight = derived(draft, names, unpack, shape, absmax.dtype, variant, inverse)
     if weight and get("transB", 1):
         weight = draft.add(node, "Transpose", [weight])
     return weight is not None and _linear(draft, node, x, weight, "")
@@ -309,7 +319,12 @@ def _lstm(draft: Draft, node: Node) -> bool:
         if not codes or len(codes.shape) != 3:
             return False
         shape = codes.shape[0], codes.shape[2], codes.shape[1]
-        inputs[slot] = derived(draft, names, recipe, shape, torch.float32, "LSTM") or ""
+        inputs[slot] = (
+            derived(
+                draft, names, recipe, shape, torch.float32, "LSTM", requantize.gates
+            )
+            or ""
+        )
     if not (inputs[1] and inputs[2]):
         return False
     draft.add(node, "LSTM", inputs[:8], node.outputs, **node.attributes)
@@ -333,7 +348,9 @@ def _bias(draft: Draft, name: str, a: str, b: str, alpha: float) -> str | None:
     def recipe(steps: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return steps * (alpha * x.reshape(()) * y)
 
-    return derived(draft, [name, a, b], recipe, shape, torch.float32, ("bias", alpha))
+    inverse = partial(requantize.bias, alpha=alpha) if shape == codes.shape else None
+    names, variant = [name, a, b], ("bias", alpha)
+    return derived(draft, names, recipe, shape, torch.float32, variant, inverse)
 
 
 def _is_vector(draft: Draft, scale: str) -> bool:

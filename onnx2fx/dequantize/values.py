@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
+from onnx2fx.dequantize import requantize
 from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.ranges import clipped, integer_type
 from onnx2fx.errors import InvalidModelError
-from onnx2fx.reader.dtypes import ONNX_TYPES, torch_dtype
+from onnx2fx.reader.dtypes import ONNX_TYPES, bit_width, torch_dtype
 from onnx2fx.reader.model import Node
+from onnx2fx.reader.recipes import Inverse
 from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime.quantization import dequantize, quantize
 
 # Operators that move codes about, and the inputs that hold the codes.
-_MOVES = {
+MOVES = {
     **dict.fromkeys(("Identity", "Reshape", "Transpose", "Flatten", "Expand"), (0,)),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "Slice", "Split", "Tile"), (0,)),
     **dict.fromkeys(("Gather", "GatherElements", "MaxPool", "Resize"), (0,)),
@@ -63,10 +66,12 @@ def derived(
     shape: Sequence[int],
     dtype: torch.dtype,
     variant: Hashable,
+    inverse: Inverse | None = None,
 ) -> str | None:
     """A float weight in place of `names[0]`, if all of `names` are stored or omitted.
 
     `function` gets their tensors when the weight is written. Equal requests share one.
+    `inverse` gets and gives them as `requantize` describes.
     """
     sources = [draft.constant(name) for name in names]
     codes, *others = sources
@@ -83,9 +88,18 @@ def derived(
             reason = f"the scales of tensor {names[0]!r} don't fit it"
             raise InvalidModelError(reason) from error
 
+    def undo(
+        values: torch.Tensor, free: int, *tensors: torch.Tensor
+    ) -> list[torch.Tensor | None]:
+        assert inverse
+        given = iter(tensors)
+        results = inverse(values, free, *(each and next(given) for each in sources))
+        return [new for new, old in zip(results, sources, strict=False) if old]
+
     if key not in owner.floats:
+        operands = filter(None, others)
         weight = codes.computed(
-            "dequantised", read, shape, dtype, *filter(None, others)
+            "dequantised", read, shape, dtype, *operands, inverse=inverse and undo
         )
         weight.name, weight.former = plain_name(codes.name), plain_name(codes.former)
         owner.floats[key] = owner.store(weight)
@@ -120,7 +134,13 @@ def _weight(draft: Draft, codes: str, coding: Coding) -> str | None:
 
     dtype = torch_dtype(coding.output_dtype) if coding.output_dtype else scales.dtype
     names, variant = [name, coding.scale, coding.zero], (axis, block, dtype, rounding)
-    return derived(draft, names, function, data.shape, dtype, variant)
+    inverse: Inverse | None = None
+    if rounding:
+        inverse = requantize.rounded_at_run_time
+    elif not (data.narrow and data.dtype.is_floating_point):
+        bits = bit_width(data.narrow) if data.narrow else None
+        inverse = partial(requantize.linear, axis=axis, block_size=block, bits=bits)
+    return derived(draft, names, function, data.shape, dtype, variant, inverse)
 
 
 def _unquantised(draft: Draft, codes: str, coding: Coding) -> str | None:
@@ -141,7 +161,7 @@ def _unquantised(draft: Draft, codes: str, coding: Coding) -> str | None:
 
 def _moved(draft: Draft, codes: str, coding: Coding) -> str | None:
     """With one scale for all, moving the codes is the same as moving the floats."""
-    node = draft.producer(codes, *_MOVES)
+    node = draft.producer(codes, *MOVES)
     if node is None or not is_per_tensor(draft, coding.scale):
         return None
     pads_with_code_0 = node.op == "Pad" and not any(node.inputs[2:3])
@@ -152,7 +172,7 @@ def _moved(draft: Draft, codes: str, coding: Coding) -> str | None:
         if mode == "tf_crop_and_resize":
             return None
     inputs = [
-        real(draft, node, name, coding) if name and slot in _MOVES[node.op] else name
+        real(draft, node, name, coding) if name and slot in MOVES[node.op] else name
         for slot, name in enumerate(node.inputs)
     ]
     outputs = [name and draft.fresh(plain_name(name)) for name in node.outputs]

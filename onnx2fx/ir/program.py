@@ -56,6 +56,8 @@ class Program:
     shapes: dict[Stored, tuple[int, ...]] = field(default_factory=dict)  # with `Named`
     is_transformer: bool = False
     classes: list[ModuleClass] = field(default_factory=list)  # each after those it uses
+    # For each layer and lone tensor, the ONNX values that its uses compute.
+    results: dict[Layer | Stored, set[str]] = field(default_factory=dict)
 
     @property
     def graph(self) -> fx.Graph:
@@ -67,6 +69,17 @@ class Program:
     def tensors(self) -> dict[str, Stored]:
         """The model's state dict."""
         return {".".join(path): data for path, data in self.root.tensors()}
+
+    @property
+    def uses(self) -> dict[str, set[str]]:
+        """For each key of the state dict, the ONNX values that it goes into."""
+        holders = {p: m for p, m in self.root.walk() if not isinstance(m, Module)}
+        return {
+            ".".join(path): self.results.get(
+                holders.get(path) or holders[path[:-1]], set()
+            )
+            for path, _ in self.root.tensors()
+        }
 
     @property
     def training(self) -> list[str]:

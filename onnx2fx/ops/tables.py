@@ -7,6 +7,8 @@ import torch
 
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.ir.values import Tensor, constant
+from onnx2fx.reader.attributes import Floats
+from onnx2fx.reader.recipes import Source
 from onnx2fx.reader.stored import Stored
 
 
@@ -14,8 +16,7 @@ def weight(name: str, values: Sequence[float], shape: tuple[int, ...]) -> Tensor
     """A parameter."""
     if math.prod(shape) != len(values):
         raise InvalidModelError(f"{len(values)} numbers don't fill {list(shape)}")
-    data = torch.tensor(values, dtype=torch.float32, device="cpu")
-    stored = Stored.of(data.reshape(shape), name)
+    stored = _vector(name, values, torch.float32).reshaped(shape)
     stored.initializer = stored.learned = True
     return constant(stored)
 
@@ -24,10 +25,17 @@ def table(
     name: str, values: Sequence[float], dtype: torch.dtype, trailing: int = 0
 ) -> Tensor:
     """A buffer: a vector, with `trailing` more axes of size 1."""
-    data = torch.tensor(values, dtype=dtype, device="cpu")
-    stored = Stored.of(data.reshape(len(values), *[1] * trailing), name)
+    stored = _vector(name, values, dtype).reshaped([len(values), *[1] * trailing])
     stored.initializer = stored.is_buffer = True
     return constant(stored)
+
+
+def _vector(name: str, values: Sequence[float], dtype: torch.dtype) -> Stored:
+    data = torch.tensor(values, dtype=dtype, device="cpu")
+    if not (isinstance(values, Floats) and dtype.is_floating_point):
+        return Stored.of(data, name)
+    source = Source(dtype, (len(values),), name, lambda: data, home=values.proto)
+    return Stored(name, source)
 
 
 def per_item(

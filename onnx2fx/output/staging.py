@@ -16,9 +16,9 @@ class Stage:
 
     def __init__(self, module_path: Path) -> None:
         self.final_module, self.final_weights = module_path, weights_beside(module_path)
-        self.module = _hidden(self.final_module, "partial")
-        self.weights = _hidden(self.final_weights, "partial")
-        self.lock = _hidden(module_path, "lock")
+        self.module = hidden(self.final_module, "partial")
+        self.weights = hidden(self.final_weights, "partial")
+        self.lock = hidden(module_path, "lock")
 
     def commit(self) -> None:
         """The module goes first and comes last: weights alone can't be run."""
@@ -35,22 +35,33 @@ class Stage:
 
 
 @contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Waits for any other process that writes `path`."""
+    lock = hidden(path, "lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with FileLock(lock, timeout=-1 if wait else 0):
+            if not lock.exists():  # its last holder has just deleted it
+                continue
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+            return
+
+
+@contextmanager
 def staged(module_path: Path, wait: bool = True) -> Iterator[Stage]:
     """Waits for any other process that writes the same module. Leaves nothing over."""
     stage = Stage(module_path)
-    module_path.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with FileLock(stage.lock, timeout=-1 if wait else 0):
-            if not stage.lock.exists():  # its last holder has just deleted it
-                continue
-            try:
+    with locked(module_path, wait):
+        try:
+            stage.clear()
+            yield stage
+        finally:
+            with suppress(OSError):
                 stage.clear()
-                yield stage
-            finally:
-                with suppress(OSError):
-                    stage.clear()
-                    stage.lock.unlink()
-            return
 
 
 def clean_up(module_path: Path) -> None:
@@ -61,5 +72,5 @@ def clean_up(module_path: Path) -> None:
             pass
 
 
-def _hidden(path: Path, suffix: str) -> Path:
+def hidden(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.onnx2fx-{suffix}")

@@ -18,7 +18,7 @@ from onnx2fx.reader.stored import Stored
 
 Progress = Callable[[int, int], None]  # bytes written, and bytes in all
 
-_TYPE_CODES = {
+TYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -43,7 +43,7 @@ _TYPE_CODES = {
 
 def check_storable(tensors: Mapping[str, Stored]) -> None:
     for name, stored in tensors.items():
-        if stored.dtype not in _TYPE_CODES:
+        if stored.dtype not in TYPE_CODES:
             kind = str(stored.dtype).removeprefix("torch.")
             raise UnsupportedError(
                 f"safetensors can't hold tensor {stored.name or name!r}, which is "
@@ -105,7 +105,7 @@ def _header(tensors: Mapping[str, Stored]) -> bytes:
     entries, offset = {}, 0
     for name, stored in tensors.items():
         entries[name] = {
-            "dtype": _TYPE_CODES[stored.dtype],
+            "dtype": TYPE_CODES[stored.dtype],
             "shape": stored.shape,
             "data_offsets": (offset, offset + _size(stored)),
         }

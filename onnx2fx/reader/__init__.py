@@ -28,17 +28,17 @@ def read(source: Source, options: Options | None = None) -> Model:
         if isinstance(source, onnx.ModelProto):
             trims = options.fix or options.cut
             proto = copy.deepcopy(source) if trims else source
-            return _parse(proto, DataFiles(None), options)
+            return parse(proto, DataFiles(None), options)
         if not isinstance(source, str | os.PathLike):
             raise UsageError(
                 "the source must be a path or an onnx.ModelProto, "
                 f"not {type(source).__name__}"
             )
         proto, embedded = load_file(Path(source))
-        return _parse(proto, DataFiles(Path(source).absolute(), embedded), options)
+        return parse(proto, DataFiles(Path(source).absolute(), embedded), options)
 
 
-def _parse(proto: onnx.ModelProto, files: DataFiles, options: Options) -> Model:
+def parse(proto: onnx.ModelProto, files: DataFiles, options: Options) -> Model:
     if not (options.fix or options.cut):
         return parse_model(proto, files)
     # A data file that only dropped tensors are in must not be overwritten either.

@@ -19,6 +19,12 @@ _TYPE_OF_FIELD = {
 _WIDENINGS = {(A.INT, A.FLOAT), (A.INTS, A.FLOATS)}
 
 
+class Floats(tuple[float, ...]):
+    """A list of numbers that knows its attribute, since it may be a weight."""
+
+    proto: A
+
+
 def text(value: str | bytes) -> str:
     """protobuf gives bytes for a name that is not UTF-8, as old exporters wrote."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
@@ -40,7 +46,9 @@ def plain_value(proto: A, node: Node) -> Any:
         case A.FLOAT:
             return shortest(proto.f)
         case A.FLOATS:
-            return tuple(map(shortest, proto.floats))
+            floats = Floats(map(shortest, proto.floats))
+            floats.proto = proto
+            return floats
         case A.STRING:
             return proto.s.decode(errors="replace")
         case A.STRINGS:

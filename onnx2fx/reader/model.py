@@ -39,6 +39,7 @@ class Node:
     calls: tuple[FunctionCall, ...] = ()
     # The types that the node's graph declares for its values. They can be stale.
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict, repr=False)
+    proto: onnx.NodeProto | None = field(default=None, repr=False)  # as in the file
 
     @property
     def graphs(self) -> list[Graph]:

@@ -181,6 +181,7 @@ class _Parser:
             [name and context.rename(name) for name in proto.output],
             metadata={text(e.key): text(e.value) for e in proto.metadata_props},
             calls=context.calls,
+            proto=proto,
         )
         if not domain and domain not in context.opsets:
             raise InvalidModelError(
@@ -278,7 +279,8 @@ def _constant(node: Node) -> Stored:
         raise InvalidModelError(f"{node} has the invalid attribute {kind!r}; {_AGAIN}")
     dtype = torch.int64 if "int" in kind else torch.float32
     tensor = torch.tensor(value, dtype=dtype, device="cpu")
-    return Stored(name, Source(dtype, tuple(tensor.shape), name, lambda: tensor))
+    shape, home = tuple(tensor.shape), node.attribute_protos[kind]
+    return Stored(name, Source(dtype, shape, name, lambda: tensor, home=home))
 
 
 def _undefined(graph: Graph, name: str) -> InvalidModelError:

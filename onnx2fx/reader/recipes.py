@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import onnx
 import torch
 
 from onnx2fx.errors import UnsupportedError
@@ -44,6 +45,8 @@ class Patch:
 
 
 Patches = Iterator[tuple["Source", Patch]]
+# From a result, `Opaque.free` and the old operands: new ones, or None to keep one.
+Inverse = Callable[..., Sequence[torch.Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class Source(Recipe):
     name: str
     decode: Callable[[], torch.Tensor]  # also tells namesakes in two bodies apart
     extent: Extent | None = None  # set where these bytes are exactly the tensor
+    # The message that holds it, for `update` to write into.
+    home: onnx.TensorProto | onnx.AttributeProto | None = field(
+        default=None, compare=False, repr=False
+    )
 
     def read(self) -> torch.Tensor:
         return self.decode()
@@ -220,21 +227,65 @@ class Addend(Recipe):
 
 @dataclass(frozen=True)
 class Opaque(Recipe):
-    """Arithmetic, which has no inverse here."""
+    """Arithmetic, which can be undone only if it has an `inverse`."""
 
     what: str  # completes "it is ...", such as "dequantised"
     function: Callable[..., torch.Tensor] = field(repr=False)
     operands: tuple[Recipe, ...] = ()
+    inverse: Inverse | None = field(default=None, repr=False)
+    free: int = 1  # how many of the operands, from the first on, it may change
 
     def read(self) -> torch.Tensor:
         return self.function(*(operand.read() for operand in self.operands))
 
     def undo(self, patch: Patch) -> Patches:
-        raise UnsupportedError(f"a tensor that is {self} can't go back into the file")
+        if not self.inverse:
+            raise UnsupportedError(f"it is {self}, which can't be undone")
+        operands = [operand.read() for operand in self.operands]
+        values = patch.values
+        if not patch.mask.all():
+            values = patch.over(self.function(*operands))
+        results = self.inverse(values, self.free, *operands)
+        for operand, result in zip(self.operands, results, strict=False):
+            if result is not None:
+                yield from operand.invert(result.reshape(operand.shape)).items()
 
     def __str__(self) -> str:
         operands = ", ".join(map(str, self.operands))
         return f"{self.what} from {operands}" if operands else self.what
+
+
+def ingredients(recipe: Recipe) -> tuple[Recipe, ...]:
+    match recipe:
+        case Permute() | Reshape() | Cast() | Slice():
+            return (recipe.of,)
+        case Concat():
+            return recipe.parts
+        case Addend():
+            return (recipe.to,)
+    return recipe.operands if isinstance(recipe, Opaque) else ()
+
+
+def steps(recipe: Recipe) -> Iterator[Recipe]:
+    """It, and all that it is made of."""
+    yield recipe
+    for each in ingredients(recipe):
+        yield from steps(each)
+
+
+def rebuilt(recipe: Recipe, change: Callable[[Recipe], Recipe]) -> Recipe:
+    """With `change` applied to each step, from the sources up."""
+    parts = tuple(rebuilt(each, change) for each in ingredients(recipe))
+    match recipe:
+        case Permute() | Reshape() | Cast() | Slice():
+            recipe = replace(recipe, of=parts[0])
+        case Concat():
+            recipe = replace(recipe, parts=parts)
+        case Addend():
+            recipe = replace(recipe, to=parts[0])
+        case Opaque():
+            recipe = replace(recipe, operands=parts)
+    return change(recipe)
 
 
 def merged(patches: Iterable[tuple[Source, Patch]]) -> dict[Source, Patch]:

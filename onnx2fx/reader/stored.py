@@ -15,6 +15,7 @@ from onnx2fx.reader.recipes import (
     Addend,
     Cast,
     Concat,
+    Inverse,
     Opaque,
     Permute,
     Recipe,
@@ -156,13 +157,15 @@ class Stored:
         shape: Sequence[int],
         dtype: torch.dtype,
         *others: Stored,
+        inverse: Inverse | None = None,
     ) -> Stored:
         """Arithmetic on this and `others`, which runs when the weight is written.
 
-        It can't be inverted, and `what` tells a user why: "it is dequantised".
+        `what` completes "it is ...", to tell a user why `update` can't undo it.
         """
         operands = tuple(each.recipe for each in (self, *others))
-        result = self.with_recipe(Opaque(dtype, tuple(shape), what, function, operands))
+        recipe = Opaque(dtype, tuple(shape), what, function, operands, inverse)
+        result = self.with_recipe(recipe)
         result.narrow = None
         return result
 

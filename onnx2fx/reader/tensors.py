@@ -37,17 +37,21 @@ def dense(proto: onnx.TensorProto, name: str, files: DataFiles) -> Stored:
         raise UnsupportedError(f"tensor {name!r}: {error}") from error
     shape = _shape(tuple(proto.dims), name)
     narrow = narrow_type(proto.data_type)
-    length = -(-math.prod(shape) * bit_width(proto.data_type) // 8)
+    length = byte_count(proto)
     if not files.holds(proto):
         _check_inline(proto, name, length)
         read = partial(_decode, proto, name)
-        return Stored(name, Source(dtype, shape, name, read), narrow)
+        return Stored(name, Source(dtype, shape, name, read, home=proto), narrow)
     extent = files.locate(proto, name, length)
     if extent.length != length:
         raise _misfit(proto, name, f"{extent.length} bytes, not {length}")
     read = partial(_read_extent, extent, proto.data_type, shape, name)
-    source = Source(dtype, shape, name, read, None if narrow else extent)
+    source = Source(dtype, shape, name, read, None if narrow else extent, proto)
     return Stored(name, source, narrow)
+
+
+def byte_count(proto: onnx.TensorProto) -> int:
+    return -(-math.prod(proto.dims) * bit_width(proto.data_type) // 8)
 
 
 def sparse(proto: onnx.SparseTensorProto, name: str, files: DataFiles) -> Stored:
@@ -79,7 +83,8 @@ def sparse(proto: onnx.SparseTensorProto, name: str, files: DataFiles) -> Stored
             data[where] = values.read().reshape(-1).view(torch.uint8).view(-1, width)
         return data.view(values.dtype).reshape(shape)
 
-    return Stored(name, Source(values.dtype, shape, name, read), values.narrow)
+    source = Source(values.dtype, shape, name, read, home=proto.values)
+    return Stored(name, source, values.narrow)
 
 
 def _shape(dims: tuple[int, ...], name: str) -> tuple[int, ...]:

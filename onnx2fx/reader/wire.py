@@ -7,7 +7,7 @@ replaces each large block of tensor data with a reference to its place in the fi
 import itertools
 import mmap
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -37,6 +37,7 @@ _MAX_TENSOR_FIELDS = 2 * limits.MAX_RANK
 
 # A field's tag, its start, the start of its value, and its end.
 _Field = tuple[int, int, int, int]
+Block = tuple[int, Extent]  # a tensor's data, and the number of the field for it
 
 
 def load_without_weights(path: Path) -> tuple[onnx.ModelProto, dict[str, Extent]]:
@@ -50,7 +51,94 @@ def load_without_weights(path: Path) -> tuple[onnx.ModelProto, dict[str, Extent]
     return onnx.ModelProto.FromString(stripped), stripper.extents
 
 
-class _Stripper:
+def with_weights(
+    proto: onnx.ModelProto, blocks: Mapping[str, Block], prefix: str
+) -> list[bytes | Extent]:
+    """The pieces of the file in which each location in `blocks` is data again.
+
+    All those locations start with `prefix`.
+    """
+    splicer = _Splicer(proto.SerializeToString(), blocks, prefix.encode())
+    return splicer.message("model", 0, len(splicer.data))
+
+
+def length_of(pieces: list[bytes | Extent]) -> int:
+    return sum(
+        each.length if isinstance(each, Extent) else len(each) for each in pieces
+    )
+
+
+def field_of(extent: Extent) -> int:
+    """The number of the field that an embedded tensor's data is in."""
+    tag = Extent(extent.path, extent.offset - len(_encode(extent.length)) - 1, 1)
+    return int(tag.read()) >> 3
+
+
+class _Reader:
+    data: bytes | mmap.mmap
+
+    def fields(self, position: int, end: int) -> Iterator[_Field]:
+        while position < end:
+            start = position
+            tag, position = self.varint(position)
+            body = position
+            if tag < 8:
+                raise DecodeError("no field has the number 0")
+            if tag & 7 == _BYTES:
+                length, body = self.varint(position)
+                position = body + length
+            elif tag & 7 == _VARINT:
+                _, position = self.varint(position)
+            elif tag & 7 in (_FIXED64, _FIXED32):
+                position += 8 if tag & 7 == _FIXED64 else 4
+            else:
+                raise DecodeError("unknown wire type")
+            if position > end:
+                raise DecodeError("a field runs past the end of its message")
+            yield tag, start, body, position
+
+    def varint(self, position: int) -> tuple[int, int]:
+        value = shift = 0
+        for byte in self.data[position : position + 10]:
+            position += 1
+            if byte < 0x80:
+                return value | byte << shift, position
+            value |= (byte & 0x7F) << shift
+            shift += 7
+        raise DecodeError("unterminated integer")
+
+
+class _Splicer(_Reader):
+    def __init__(self, data: bytes, blocks: Mapping[str, Block], prefix: bytes) -> None:
+        self.data, self.blocks, self.prefix = data, blocks, prefix
+
+    def message(self, kind: str, position: int, end: int) -> list[bytes | Extent]:
+        if kind == "tensor":
+            return self.tensor(position, end)
+        pieces: list[bytes | Extent] = []
+        for tag, start, body, stop in self.fields(position, end):
+            inner_kind = _NESTED[kind].get(tag >> 3)
+            if inner_kind and self.data.find(self.prefix, body, stop) >= 0:
+                inner = self.message(inner_kind, body, stop)
+                head = _encode(tag) + _encode(length_of(inner))
+                pieces += [self.data[position:start], head, *inner]
+                position = stop
+        return [*pieces, self.data[position:end]]
+
+    def tensor(self, position: int, end: int) -> list[bytes | Extent]:
+        [entry] = T.FromString(self.data[position:end]).external_data
+        number, extent = self.blocks[entry.value]
+        head = _encode(number << 3 | _BYTES) + _encode(extent.length)
+        before, after = b"", b""
+        for tag, start, _, stop in self.fields(position, end):
+            if tag >> 3 < number:
+                before += self.data[start:stop]
+            elif tag >> 3 != T.EXTERNAL_DATA_FIELD_NUMBER:
+                after += self.data[start:stop]
+        return [before, head, extent, after]
+
+
+class _Stripper(_Reader):
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data = path, data
         self.extents: dict[str, Extent] = {}
@@ -102,36 +190,6 @@ class _Stripper:
             del tensor.external_data[:]
             tensor.external_data.add(key="location", value=location)
         return tensor.SerializeToString()
-
-    def fields(self, position: int, end: int) -> Iterator[_Field]:
-        while position < end:
-            start = position
-            tag, position = self.varint(position)
-            body = position
-            if tag < 8:
-                raise DecodeError("no field has the number 0")
-            if tag & 7 == _BYTES:
-                length, body = self.varint(position)
-                position = body + length
-            elif tag & 7 == _VARINT:
-                _, position = self.varint(position)
-            elif tag & 7 in (_FIXED64, _FIXED32):
-                position += 8 if tag & 7 == _FIXED64 else 4
-            else:
-                raise DecodeError("unknown wire type")
-            if position > end:
-                raise DecodeError("a field runs past the end of its message")
-            yield tag, start, body, position
-
-    def varint(self, position: int) -> tuple[int, int]:
-        value = shift = 0
-        for byte in self.data[position : position + 10]:
-            position += 1
-            if byte < 0x80:
-                return value | byte << shift, position
-            value |= (byte & 0x7F) << shift
-            shift += 7
-        raise DecodeError("unterminated integer")
 
 
 def _encode(value: int) -> bytes:

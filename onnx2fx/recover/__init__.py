@@ -27,7 +27,7 @@ from onnx2fx.recover.scopes import read_scopes
 from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.sizing import find_keywords
 from onnx2fx.recover.sizing.stacks import count_layers
-from onnx2fx.recover.ties import settle_ties
+from onnx2fx.recover.ties import note_results, settle_ties
 from onnx2fx.recover.twins import weave_branches
 from onnx2fx.recover.value_names import name_values
 
@@ -51,6 +51,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("propose_groups", propose_groups),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("find_keywords", find_keywords),
+        Pass("note_results", note_results),
         Pass("outline", partial(outline, flat=flat)),
         Pass("bundle_cache", bundle_cache),
         Pass("roll_loops", roll_loops),

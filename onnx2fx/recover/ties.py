@@ -37,6 +37,17 @@ def settle_ties(program: Program) -> None:
     _separate_statistics(graph)
 
 
+def note_results(program: Program) -> None:
+    """So that `update` can tell which nodes are whose, if copies train apart."""
+    for node in all_nodes(program.graph):
+        if member := notes(node).member:
+            found = program.results.setdefault(member, set())
+            for noted in map(notes, node.users if stored(node) else [node]):
+                found.update(
+                    noted.values or (noted.origin.outputs if noted.origin else ())
+                )
+
+
 def _separate_statistics(graph: fx.Graph) -> None:
     """Training updates a BatchNorm's statistics, so nothing else may share them."""
     # The uses of each tensor, by the norm's weight and its slot; None for the rest.

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import decode_source
@@ -98,8 +98,15 @@ def usable_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
-def from_file(file: str | os.PathLike[str], device: torch.device) -> Runner:
-    """Import a generated file from its text, as cached bytecode can be stale."""
+def from_file(
+    file: str | os.PathLike[str],
+    device: torch.device,
+    build: Callable[[ModuleType], nn.Module] | None = None,
+) -> Runner:
+    """Import a generated file from its text, as cached bytecode can be stale.
+
+    `build` takes the place of its `load`.
+    """
     path = Path(file).absolute()
     if not path.is_file():
         raise UsageError(f"there is no file {os.fspath(file)}")
@@ -110,7 +117,8 @@ def from_file(file: str | os.PathLike[str], device: torch.device) -> Runner:
     try:
         code = decode_source(path.read_bytes())
         exec(compile(code, path, "exec"), vars(imported))
-        return Runner(imported.load(device=device), code, device)
+        module = build(imported) if build else imported.load(device=device)
+        return Runner(module, code, device)
     except Exception as error:
         reason = _explain(error, str(path))
         raise ModuleError(f"can't load {os.fspath(file)}: {reason}") from error

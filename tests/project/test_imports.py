@@ -11,7 +11,8 @@ import onnx2fx
 PACKAGE = Path(onnx2fx.__file__).parent
 ORDER = """errors compare options plugins runtime reader ir samples ops lower
     dequantize passes reliance recover emit batching pipeline tree output
-    conversion inspection verification api backend cli debug __main__""".split()
+    conversion inspection verification updating api backend cli
+    debug __main__""".split()
 FILES = sorted(p for p in PACKAGE.rglob("*.py") if p != PACKAGE / "__init__.py")
 
 

@@ -24,12 +24,14 @@ SIGNATURES = {
     "to_fx": "(source, **options)",
     "verify": "(source, *, module=None, inputs=None, dims=None, device=None, "
     "rtol=None, atol=0.0, **options)",
+    "update": "(source, module, out, weights=None, force=False)",
     "register_op": "(name, domain='', since=1)",
 }
 FLAGS = {
     "convert": "-o --output --jobs --force --verify --json --quiet --flat "
     "--explicit-broadcast --free-batch --dequantize --fix --cut --batch-norm --plugin",
     "verify": "--module --inputs --dim --device --rtol --atol --plugin --json",
+    "update": "--module --weights -o --output --force --json",
     "inspect": "--values --tree --plugin --json",
 }
 

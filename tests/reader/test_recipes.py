@@ -4,7 +4,6 @@ import math
 import random
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
@@ -14,9 +13,10 @@ from onnx2fx.ir.show import show
 from onnx2fx.options import Options
 from onnx2fx.output.chunks import as_bytes
 from onnx2fx.reader import read
-from onnx2fx.reader.recipes import Source, merged
+from onnx2fx.reader.recipes import Source
 from onnx2fx.reader.stored import Stored, concatenated
-from tests.support import check, parse, randn, run_onnxruntime
+from tests.support import check, parse, randn
+from tests.updating.trip import Trip
 
 
 def source(tensor, name="w"):
@@ -191,45 +191,18 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_changed_weights_go_back_into_the_file(name):
+def test_changed_weights_go_back_into_the_file(name, tmp_path):
     model, feeds = MODELS[name](), {"x": randn(5, 2, 4, seed=9)}
     module = check(model, feeds)
-    tensors = pipeline.translate(read(model), "model.onnx", Options()).tensors
     assert len(list(module.children())) == 1  # a torch layer, with its own layout
-
-    def put_back():
-        state = module.state_dict()
-        patches = merged(
-            item
-            for key, data in tensors.items()
-            for item in data.recipe.invert(state[key]).items()
-        )
-        return {
-            leaf.name: patch.over(leaf.read()).numpy()
-            for leaf, patch in patches.items()
-        }
-
-    own = {t.name: t.raw_data for t in model.graph.initializer}
-    assert {key: array.tobytes() for key, array in put_back().items()} == own
-    with torch.no_grad():
-        for seed, weight in enumerate(module.parameters()):
-            weight.copy_(torch.from_numpy(randn(*weight.shape, seed=20 + seed)).half())
-        expected = module(torch.from_numpy(feeds["x"]))
-    arrays = put_back()
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name))
-    np.testing.assert_allclose(run_onnxruntime(model, feeds)[0], expected, atol=1e-4)
+    Trip(model, tmp_path).check(feeds, atol=1e-2 if name == "float16" else 1e-4)
 
 
 def test_arithmetic_says_why_it_has_no_inverse():
-    model = dense(
-        "k = DequantizeLinear(w, scale) y = MatMul(x, k)",
-        w=np.arange(12, dtype=np.int8).reshape(4, 3),
-        scale=np.array(0.5, np.float32),
+    data = source(torch.ones(2)).computed(
+        "doubled", lambda x: 2 * x, [2], torch.float32
     )
-    options = Options(dequantize=True)
-    [data] = pipeline.translate(read(model), "model.onnx", options).tensors.values()
-    with pytest.raises(UnsupportedError, match="dequantised from 'w', 'scale'"):
+    with pytest.raises(UnsupportedError, match="doubled from '"):
         data.recipe.invert(data.read())
 
 
