@@ -30,6 +30,8 @@ _ANY_SIZE = frozenset(
     """softmax log_softmax cumsum normalize flip sum mean amax amin logsumexp any all
     norm linalg_vector_norm var std var_mean std_mean argmax argmin max min""".split()
 )
+# A call may have other arguments or ranks than its rule is for, as `F.unfold` has.
+_NO_RULE = (Undecided, TypeError, ValueError, LookupError, StopIteration)
 _MEASURE_ONLY_DTYPES = ("to", "type_as")
 
 
@@ -111,7 +113,7 @@ class Flow:
         elif node.op not in ("placeholder", "output"):
             try:
                 self._call(node)
-            except Undecided:
+            except _NO_RULE:
                 self.fix(node, *node.all_input_nodes)
                 self._fix_members(node)
 
