@@ -49,6 +49,8 @@ def _inner_parts(x: Tensor, outer: Tensor) -> Any:
     ):
         return None
     inner, around = (join or () for join in joins)
+    if around[0].count(x.node) > 1:
+        return None  # doubled again and again, its parts would never end
     return wrap(inner[0]) if x.axis(inner[1]) == x.axis(around[1]) else None
 
 
