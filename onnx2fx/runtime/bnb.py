@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 def bnb4_levels(quant_type: str) -> list[float]:
@@ -48,6 +49,11 @@ class Bnb4Linear(nn.Linear):
         self.weight = nn.Buffer(torch.zeros((count + 1) // 2, dtype=torch.uint8))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and x.requires_grad:  # so that backward holds no floats
+            return checkpoint(self.multiply, x, use_reentrant=False)
+        return self.multiply(x)
+
+    def multiply(self, x: Tensor) -> Tensor:
         weight = unpack_bnb4(
             self.weight,
             self.absmax,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from onnx2fx.runtime.quantization import dynamic_conv, with_gradient_of
 from onnx2fx.runtime.quantized_layers import hold_integers, window_of
@@ -41,10 +42,14 @@ class DynamicLinear(nn.Linear):
         sums = self.multiply(codes)
         y = (sums[:-1] - sums[-1]).float().mul_(step * self.scale.float())
         y = y.view(*x.shape[:-1], self.out_features)
-        if x.requires_grad:
-            weight = (self.weight.float() - self.zero_point) * self.scale
-            y = with_gradient_of(x.float() @ weight, y)
+        if self.training and x.requires_grad:  # so that backward holds no floats
+            y = with_gradient_of(checkpoint(self.smooth, x, use_reentrant=False), y)
+        elif x.requires_grad:
+            y = with_gradient_of(self.smooth(x), y)
         return y.to(x.dtype) if self.bias is None else y.to(x.dtype) + self.bias
+
+    def smooth(self, x: Tensor) -> Tensor:
+        return x.float() @ ((self.weight.float() - self.zero_point) * self.scale)
 
     def multiply(self, codes: Tensor) -> Tensor:
         """The exact int32 product with the weight, less its zero point."""

@@ -1,20 +1,21 @@
-"""The layer for `MatMulNBits`."""
+"""The layers for `MatMulNBits` and `GatherBlockQuantized`."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from onnx2fx.runtime.packing import split_bytes, unpack_blocks
 from onnx2fx.runtime.recording import is_recording
 
 
-class PackedLinear(nn.Linear):
+class Packed(nn.Module):
     """Its weight stays packed, with a scale for each block of a row."""
 
+    weight: Tensor
     zero_point: Tensor | None
-    columns: tuple[Any, ...] = (None,)
 
     def __init__(
         self,
@@ -26,7 +27,7 @@ class PackedLinear(nn.Linear):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.bits, self.block_size = bits, block_size
-        rows, blocks = self.out_features, -(-self.in_features // block_size)
+        rows, blocks = len(self.weight), -(-self.weight.shape[1] // block_size)
         self.scale = nn.Buffer(self.weight.new_ones(rows, blocks))
         del self.weight
         packed = torch.zeros(rows, blocks, block_size * bits // 8, dtype=torch.uint8)
@@ -34,11 +35,29 @@ class PackedLinear(nn.Linear):
         zeros = packed.new_zeros(rows, -(-blocks * bits // 8))
         self.register_buffer("zero_point", None if symmetric else zeros)
 
+
+class PackedEmbedding(Packed, nn.Embedding):
+    def forward(self, indices: Tensor) -> Tensor:
+        count = self.num_embeddings
+        picks = indices % count
+        zeros = None if self.zero_point is None else self.zero_point[picks]
+        rows = unpack_blocks(self.weight[picks], self.scale[picks], zeros, self.bits)
+        return rows * ((indices >= -count) & (indices < count))[..., None]
+
+
+class PackedLinear(Packed, nn.Linear):
+    columns: tuple[Any, ...] = (None,)
+
     def forward(self, x: Tensor) -> Tensor:
         if self.can_look_up(x):
             y = torch.stack([self.look_up(row) for row in x.reshape(-1, x.shape[-1])])
             y = y.view(*x.shape[:-1], self.out_features)
             return y if self.bias is None else y + self.bias
+        if self.training and x.requires_grad:  # so that backward holds no floats
+            return checkpoint(self.multiply, x, use_reentrant=False)
+        return self.multiply(x)
+
+    def multiply(self, x: Tensor) -> Tensor:
         weight = unpack_blocks(self.weight, self.scale, self.zero_point, self.bits)
         return F.linear(x, weight[:, : self.in_features], self.bias)
 

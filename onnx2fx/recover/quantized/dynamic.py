@@ -28,8 +28,7 @@ from onnx2fx.recover.quantized.tensors import (
 )
 from onnx2fx.runtime import dynamic_layers as layers
 from onnx2fx.runtime.bnb import Bnb4Linear
-from onnx2fx.runtime.packed_embedding import PackedEmbedding
-from onnx2fx.runtime.packed_layers import PackedLinear
+from onnx2fx.runtime.packed_layers import PackedEmbedding, PackedLinear
 
 _CLASSES: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: layers.DynamicLinear,
