@@ -34,6 +34,7 @@ from onnx2fx.passes.simplify import (
     assignments,
     chains,
     elementwise,
+    fused_operands,
     indexing,
     joins,
     masks,
@@ -52,6 +53,7 @@ SIMPLIFY = Rules(
     joins.RULES,
     reductions.RULES,
     masks.RULES,
+    fused_operands.RULES,
 )
 FUSE = Rules(
     linear.RULES,

@@ -70,7 +70,16 @@ class Contents(Anatomy):
             return "SqueezeExcite" if self.gates else self._arithmetic()
         if not self.convolves:
             return self._dense()
+        if self.outputs[1:] and self._continues_a_signal:
+            return "ConvLayer" if self.shortcuts else "CausalConv"
         return self._joining() or self._convolution()
+
+    @property
+    def _continues_a_signal(self) -> bool:
+        """Whether its one convolution runs over a given state and then new samples."""
+        joined = [n for n in self.joins if info(n).rank == 3]
+        stateful = any(n.all_input_nodes[0].op == "placeholder" for n in joined)
+        return stateful and sum(self.calls[k] for k in self.calls if "conv" in k) == 1
 
     def _attention(self) -> str:
         if len(self.attentions) > 2 or (self.attentions[1:] and len(self.main) > 11):

@@ -69,7 +69,7 @@ def layer_roles(graph: fx.Graph, unnamed: list[fx.Node]) -> dict[fx.Node, str]:
         # The role of a module's only kernel is the module's, which may have several.
         counts = Counter(level for n in anatomy.kernels for level in notes(n).scope)
         for node in anatomy.kernels:
-            if counts[innermost(notes(node).scope)] == 1:
+            if counts[innermost(notes(node).scope)] == 1 and found.get(node) != "qkv":
                 found.pop(node, None)
     names = {}
     for node in unnamed:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
-from onnx2fx.ir.nodes import DEVICE
+from onnx2fx.ir.nodes import DEVICE, op_name
 from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.microsoft import DOMAIN
@@ -155,16 +155,22 @@ def _embedded(
     if position_ids is None:
         position_ids = call(torch.arange, ids.size(1), dtype=torch.int64, device=DEVICE)
         position_ids.typed(torch.int64, sizes_of(ids, 2)[1:])
-    total: Tensor = words(ids) + positions(position_ids)
-    return total if segments is None else total + segments(segment_ids)
+    total: Tensor = words(_uncast(ids)) + positions(position_ids)
+    return total if segments is None else total + segments(_uncast(segment_ids))
+
+
+def _uncast(x: Any) -> Any:
+    """The operator takes int32 only, so the optimiser casts the model's inputs."""
+    given = Tensor(x.node.args[0]) if op_name(x.node) == "to" else x
+    return given if given.info.dtype == torch.int64 and given.info.is_tensor else x
 
 
 def _lengths(ids: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         lengths = ids.new_zeros(ids.size(0))
     else:
-        lengths = call(operator.eq, mask, 1).sum(dim=1, dtype=torch.int32)
-    return lengths.typed(torch.int32, sizes_of(ids, 2)[:1])
+        lengths = call(operator.eq, _uncast(mask), 1).sum(dim=1, dtype=torch.int32)
+    return lengths.typed(torch.int32, sizes_of(ids, 2)[:1]).named("lengths")
 
 
 def _sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
