@@ -1,7 +1,7 @@
 """Runs the commands and snippets of the manual, and follows its links.
 
 A block that can't run here has a comment on the line before it: `excerpt of PATH`,
-which is checked, or `not run: REASON`.
+which is checked, `run by TEST`, or `not run: REASON`.
 """
 
 import re
@@ -51,6 +51,8 @@ def test_commands_and_snippets_run(page, tmp_path):
                 encoding="utf-8"
             )
             assert squeezed(code) in squeezed(source)
+        elif note.startswith("run by "):
+            assert note in (ROOT / note.removeprefix("run by ")).read_text("utf-8")
         elif note.startswith("not run: "):
             continue
         elif language == "python" and (name := re.match(r"# (\w+\.py)\n", code)):
