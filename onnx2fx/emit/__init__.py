@@ -46,6 +46,7 @@ def print_file(program: Program, title: str) -> Printed:
     helpers, cached = Helpers(), program.cache and CacheInterface(program)
     if cached:
         helpers.add_constant(runtime_cache, "Cache")
+        helpers.sources |= cached.constants
         targets += cached.helpers
     for target in filter(is_helper, targets):
         helpers.add(target)

@@ -4,9 +4,11 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from onnx2fx.emit import writer
 from onnx2fx.emit.cache_checks import cache_checks
 from onnx2fx.emit.checks import input_checks
-from onnx2fx.emit.syntax import call, constant, parameter_names, qualified
+from onnx2fx.emit.nesting import LINE_LENGTH
+from onnx2fx.emit.syntax import call, constant, names_in, parameter_names, qualified
 from onnx2fx.ir import cache
 from onnx2fx.ir.cache import CACHE, Layout
 from onnx2fx.ir.identifiers import identifier, unique
@@ -15,6 +17,7 @@ from onnx2fx.ir.notes import Notes, create, notes
 from onnx2fx.ir.program import Program
 from onnx2fx.runtime import cache as runtime
 
+_NAMES = "CACHE_NAMES"
 _TENSOR = ast.Name("Tensor")
 
 
@@ -24,8 +27,10 @@ class CacheInterface:
     def __init__(self, program: Program) -> None:
         assert program.cache
         self.ports, self.required = program.cache, program.required
+        self.outputs = [port.name for port in program.model.graph.outputs]
         self.graph = graph = copy_graph(program.graph)
         self.helpers: list[Any] = []
+        self.constants: dict[str, str] = {}
         outputs, returned = self.ports.outputs, list(results(graph))
         picks = returned[outputs.start : outputs.stop]
         flat = picks[0].args[0]
@@ -34,7 +39,7 @@ class CacheInterface:
         for node in (*picks, flat):
             graph.erase_node(node)
         if outputs.by_part and not outputs.is_uniform:
-            self.helpers.append(runtime.one_part_after_another)
+            self.helpers.append(runtime.part_by_part)
         if self.ports.inputs:
             self._take_together(self.ports.inputs)
 
@@ -47,12 +52,13 @@ class CacheInterface:
                 create(graph, "placeholder", "value", noted=Notes(CACHE, name=name))
                 for name in (unique("cache", taken), unique("named", taken))
             ]
-        parts: Any = list(layout.parts)
+        table = constant(list(layout.parts)) if layout.is_uniform else _table(layout)
+        self.constants[_NAMES] = f"{_NAMES} = {writer.text(table)}"
         helper: Any = runtime.parts_by_layer if layout.by_part else runtime.by_layer
         if not layout.is_uniform:
-            helper, parts = runtime.mixed_by_layer, _table(layout)
+            helper = runtime.mixed_by_layer
             past.kwargs = {"by_part": True} if layout.by_part else {}
-        past.target, past.args = helper, (*starred, parts, past.args[1])
+        past.target, past.args = helper, (*starred, ast.Name(_NAMES), past.args[1])
         for node in inputs[layout.start : layout.stop]:
             graph.erase_node(node)
         self.later = sum(not notes(node).keyword for node in inputs[layout.stop :])
@@ -88,18 +94,37 @@ class CacheInterface:
         values = [last.value] if alone else last.value.elts  # type: ignore[attr-defined]
         caches = values[layout.start]
         if layout.by_part and not layout.is_uniform:
-            layers = ast.List([*map(_numbers, layout.parts.values())])
-            flat = call(qualified(runtime.one_part_after_another), caches, layers)
+            layers: ast.expr = ast.List([*map(_numbers, layout.parts.values())])
+            taken = self.ports.inputs
+            if taken and [*taken.parts.values()] == [*layout.parts.values()]:
+                layers = call(f"{_NAMES}.values")
+            flat = call(qualified(runtime.part_by_part), caches, layers)
         else:
             caches = call("zip", ast.Starred(caches)) if layout.by_part else caches
             flat = call("itertools.chain", ast.Starred(caches))
         values[layout.start] = ast.Starred(flat)
         last.value = call("tuple", flat) if alone else ast.Tuple(values)
+        if 2 * writer.INDENT + len(writer.head(last)) > LINE_LENGTH and not alone:
+            self._name_results(method, values)
         others = {ast.dump(hint) for hint in _hints(method)} - {ast.dump(_TENSOR)}
         hint = _TENSOR if len(others) == 1 else ast.Name("object")
         method.returns = ast.Subscript(
             ast.Name("tuple"), ast.Tuple([hint, ast.Constant(...)])
         )
+
+    def _name_results(self, method: ast.FunctionDef, values: list[ast.expr]) -> None:
+        """Calls get lines of their own, so that the `return` fits on one."""
+        layout, taken = (
+            self.ports.outputs,
+            names_in(method) | {*parameter_names(method)},
+        )
+        names = [*self.outputs[: layout.start], "", *self.outputs[layout.stop :]]
+        for index, (name, value) in enumerate(zip(names, values, strict=True)):
+            if not isinstance(value, ast.Name | ast.Starred):
+                name = unique(identifier(name, "output"), taken)
+                taken.add(name)
+                method.body.insert(-1, ast.Assign([ast.Name(name)], value))
+                values[index] = ast.Name(name)
 
     def _star(self, listed: ast.arguments, layout: Layout) -> Iterator[ast.stmt]:
         """The inputs after the cache become keywords, which positions still fill."""
@@ -118,11 +143,9 @@ class CacheInterface:
             targets = ast.Tuple([ast.Name(given.arg), ast.List([*names.values()])])
             yield ast.Assign([targets], split)
         if not self.ports.optional:
-            first = next(iter(layout.slots.items()))
-            text = f"the cache is required, from {first[1].format(first[0][0])} on"
             some = ast.BoolOp(ast.Or(), [ast.Name(given.arg), ast.Name(named.arg)])
-            error = ast.Raise(call("TypeError", constant(text)))
-            yield ast.If(ast.UnaryOp(ast.Not(), some), [error], [])
+            error = call("TypeError", constant("the cache is required by this model"))
+            yield ast.If(ast.UnaryOp(ast.Not(), some), [ast.Raise(error)], [])
 
 
 def _hints(method: ast.FunctionDef) -> list[ast.expr]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import groupby
 
 from onnx2fx.ir.cache import Layout
 from onnx2fx.ir.identifiers import identifier
@@ -30,8 +31,7 @@ def abridged(
         lines = own
     elif lines[1:] and not layout.by_part:
         lines = _merged(lines)
-    note = ", optional" * optional
-    lines = [(name, text + note) for name, text in lines]
+    lines = [(name, text + ", optional" * optional) for name, text in lines]
     return [*entries[: layout.start], *lines, *entries[layout.stop :]]
 
 
@@ -59,10 +59,14 @@ def _braced(layers: tuple[int, ...]) -> str:
 
 def _merged(lines: list[Entry]) -> list[Entry]:
     """The parts of one layer come together, as a shell would expand the braces."""
-    names, texts = zip(*lines, strict=True)
-    stem = re.sub(r"[A-Za-z]*$", "", names[0])
-    alike = all(name.startswith(stem) and name != stem for name in names)
-    if len(set(texts)) == 1 and alike and "}" in stem:
-        ends = ",".join(name.removeprefix(stem) for name in names)
-        return [(f"{stem}{{{ends}}}", texts[0])]
-    return [(name, f"{text}, by layer") for name, text in lines]
+    merged = []
+    for (stem, text), run in groupby(lines, lambda e: (_stem(e[0]), e[1])):
+        ends = [name.removeprefix(stem) for name, _ in run]
+        merged.append((stem + (f"{{{','.join(ends)}}}" if ends[1:] else ends[0]), text))
+    note = ", layer by layer" * (len(merged) > 1)
+    return [(name, text + note) for name, text in merged]
+
+
+def _stem(name: str) -> str:
+    """`name` without the word at its end."""
+    return re.sub(r"[A-Za-z]*$", "", name)

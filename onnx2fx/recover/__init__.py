@@ -14,6 +14,7 @@ from onnx2fx.recover.arguments import name_arguments
 from onnx2fx.recover.batch_norms import restore_batch_norms
 from onnx2fx.recover.blocks.dense import extend_concatenations
 from onnx2fx.recover.cache import bundle_cache
+from onnx2fx.recover.cache.edges import place_cache_edges
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
 from onnx2fx.recover.growing import lift_growing_joins
@@ -49,6 +50,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("extend_concatenations", extend_concatenations),
         Pass("name_sizes", name_sizes),
         Pass("propose_groups", propose_groups),
+        Pass("place_cache_edges", place_cache_edges),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("find_keywords", find_keywords),
         Pass("note_results", note_results),

@@ -1,13 +1,11 @@
 """Chains of calls become one call of a Sequential, or a loop."""
 
 import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import fx
 
 from onnx2fx.ir.builder import Builder, active
@@ -25,9 +23,10 @@ from onnx2fx.ir.nodes import (
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.ir.program import Program
 from onnx2fx.recover import loop_nodes, signature
+from onnx2fx.recover.cache.loop import roll_mixed
 from onnx2fx.recover.growing import pass_lists_whole, roll_growing
 from onnx2fx.recover.layers import as_stateless_layer
-from onnx2fx.recover.loop_nodes import MODULES, add, add_branch, add_for
+from onnx2fx.recover.loop_nodes import MODULES, add, add_for
 from onnx2fx.recover.parallel import roll_parallel
 from onnx2fx.recover.recurrences import roll_recurrences
 
@@ -61,10 +60,8 @@ def roll_loops(program: Program) -> None:
 def _roll(graph: fx.Graph, module: Module, least: int) -> None:
     with Builder(graph).activate():
         roll_growing(graph, module, least)
-        for chain in _chains(graph, alike=False):
-            if len(chain) > _MIN_TRIPS:
-                _roll_alternating(chain, module)
-        for chain in _chains(graph, alike=True):
+        roll_mixed(graph, module)
+        for chain in _chains(graph):
             _roll_chain(chain, module, least)
         roll_recurrences(graph, module)
         roll_parallel(graph, module)
@@ -116,21 +113,21 @@ def _become_sequential(module: Module) -> bool:
     return module.sequential
 
 
-def _chains(graph: fx.Graph, alike: bool) -> Iterator[list[fx.Node]]:
+def _chains(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """Runs of calls into one container, where each result goes only to the next.
 
-    If `alike`, their other arguments are the same.
+    Their other arguments are the same.
     """
     chains: dict[fx.Node, list[fx.Node]] = {}  # by their last call
     for node in graph.find_nodes(op="call_module"):
         ends = (n for n in node.all_input_nodes if n in chains)
-        before = next((n for n in ends if _continues(chains[n], node, alike)), None)
+        before = next((n for n in ends if _continues(chains[n], node)), None)
         chains[node] = chains.pop(before) if before else []
         chains[node].append(node)
     return iter(chains.values())
 
 
-def _continues(chain: list[fx.Node], node: fx.Node, alike: bool) -> bool:
+def _continues(chain: list[fx.Node], node: fx.Node) -> bool:
     before = chain[-1]
     if len(before.users) > 1 or info(before).parts is not None:
         return False
@@ -147,7 +144,7 @@ def _continues(chain: list[fx.Node], node: fx.Node, alike: bool) -> bool:
     if len(chain) > 1 and before.args[carried] is not chain[-2]:
         return False
     same = _others(before, carried) == _others(node, carried)
-    return info(node).parts is None and (same or not alike)
+    return info(node).parts is None and same
 
 
 def _carried(chain: list[fx.Node]) -> int:
@@ -156,31 +153,6 @@ def _carried(chain: list[fx.Node]) -> int:
 
 def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
     return call.args[:carried] + call.args[carried + 1 :]
-
-
-def _roll_alternating(chain: list[fx.Node], module: Module) -> None:
-    """Every n-th layer takes other arguments, as with global and local attention."""
-    path, carried = notes(chain[0]).path[:-1], _carried(chain)
-    names = [str(index) for index in range(len(chain))]
-    others = [_others(call, carried) for call in chain]
-    if [notes(call).path[-1] for call in chain] != names or len(set(others)) != 2:
-        return
-    usual, rare = (args for args, _ in Counter(others).most_common())
-    first, *later = (index for index, args in enumerate(others) if args == rare)
-    if len(later) < 2 or len(module.at(path).members) != len(chain):
-        return
-    period = later[0] - first
-    if [first, *later] != list(range(first % period, len(chain), period)):
-        return
-
-    def trip(index: fx.Node, x: fx.Node, item: fx.Node) -> list[fx.Node]:
-        rest = add(operator.mod, (index, period), loop_nodes.counter())
-        test = add(operator.eq, (rest, first), Info(torch.bool, (), host=True))
-        calls = (chain[others.index(args)] for args in (rare, usual))
-        then, otherwise = (partial(_call_like, c, carried, x, item) for c in calls)
-        return [add_branch(test, then, otherwise)]
-
-    _replace_with_loop(chain, trip, path)
 
 
 def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:

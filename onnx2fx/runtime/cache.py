@@ -1,16 +1,14 @@
 """Between a model's numbered inputs and outputs, and a list with each layer's cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
 Cache = tuple[Tensor, ...]
 
 
-def by_name(
-    names: list[str], given: Cache, named: dict[str, Tensor]
-) -> dict[str, Tensor]:
+def bind(names: list[str], given: Cache, named: dict[str, Tensor]) -> dict[str, Tensor]:
     """Match the cache's tensors, given by position and then by name, to `names`."""
     if unknown := [name for name in named if name not in names[len(given) :]]:
         raise TypeError(f"unknown or repeated inputs: {', '.join(unknown)}")
@@ -26,7 +24,7 @@ def by_layer(
     if not (given or named):
         return [()] * count
     layers = range(max(count, math.ceil((len(given) + len(named)) / len(parts))))
-    tensors = by_name([part.format(i) for i in layers for part in parts], given, named)
+    tensors = bind([part.format(i) for i in layers for part in parts], given, named)
     return [tuple(tensors[part.format(i)] for part in parts) for i in range(count)]
 
 
@@ -37,7 +35,7 @@ def parts_by_layer(
     if not (given or named):
         return [()] * count
     layers = range(max(count, math.ceil((len(given) + len(named)) / len(parts))))
-    tensors = by_name([part.format(i) for part in parts for i in layers], given, named)
+    tensors = bind([part.format(i) for part in parts for i in layers], given, named)
     return [tuple(tensors[part.format(i)] for part in parts) for i in range(count)]
 
 
@@ -57,13 +55,11 @@ def mixed_by_layer(
         raise TypeError(f"the cache has {len(slots)} tensors, but got {len(given)}")
     needed = [name for i, name in slots if i < count]
     whole = len(given) + len(named) > len(needed)  # also for layers that were deleted
-    tensors = by_name([name for _, name in slots] if whole else needed, given, named)
+    tensors = bind([name for _, name in slots] if whole else needed, given, named)
     return [tuple(tensors[name] for i, name in slots if i == j) for j in range(count)]
 
 
-def one_part_after_another(
-    caches: list[Cache], parts: list[Sequence[int]]
-) -> list[Tensor]:
+def part_by_part(caches: list[Cache], parts: Iterable[Sequence[int]]) -> list[Tensor]:
     """The tensors of all caches. For each part, `parts` has the layers that have it."""
     left = [list(cache) for cache in caches]
     return [left[i].pop(0) for layers in parts for i in layers if i < len(left)]

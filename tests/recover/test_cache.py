@@ -1,5 +1,6 @@
 """Per-layer state is a list inside the module, and may be left out."""
 
+import copy
 import functools
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnx2fx.passes.runner import run
 from onnx2fx.reader import read
 from onnx2fx.recover import recovery_passes
 from tests.recover.cached_models import Decoder
-from tests.recover.exports import without_names
+from tests.recover.exports import convert, export, without_names
 from tests.support import assert_same, check, code_of, parse, randn, run_onnxruntime
 
 LAYOUTS = {
@@ -129,7 +130,7 @@ def test_it_trains_with_no_cache():
 @pytest.mark.parametrize("by_part", [False, True])
 @pytest.mark.parametrize("kinds", ["a", "c", "x"])
 def test_the_length_does_not_depend_on_the_number_of_layers(kinds, by_part):
-    codes = [code_of(Decoder(kinds * n, by_part).export()) for n in (3, 12)]
+    codes = [code_of(Decoder(kinds * n, by_part).export()) for n in (3, 9)]
     assert len(codes[0].splitlines()) == len(codes[1].splitlines())
     assert "for layer, cache in zip(self.layers, past, strict=True):" in codes[1]
 
@@ -167,6 +168,79 @@ def test_the_intermediate_form_still_runs(layout):
     )
     run(program, recovery_passes(Options()))
     assert_agrees(runnable(program)(*feeds.values()), net, feeds)
+
+
+def with_float64_ports(model):
+    """As converters to another precision do, it adds a nameless Cast at each port."""
+    graph, before, after = model.graph, [], []
+    for port in [*graph.input, *graph.output]:
+        names = [port.name, f"{port.name}_inner"]
+        for node in graph.node:
+            for listed in (node.input, node.output):
+                listed[:] = [names[1] if n == port.name else n for n in listed]
+        if port in graph.input:
+            before.append(onnx.helper.make_node("Cast", names[:1], names[1:], to=1))
+        else:
+            after.append(onnx.helper.make_node("Cast", names[1:], names[:1], to=11))
+        port.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    nodes = [*before, *map(copy.copy, graph.node), *after]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return model
+
+
+def test_casts_at_the_ports_are_part_of_the_layer():
+    net = Decoder("aaa")
+    model = with_float64_ports(net.export())
+    feeds, empty = ({n: x.double() for n, x in net.feeds(p).items()} for p in (2, 0))
+    module = check(model, arrays(feeds))
+    assert_same(module(**without_cache(empty)), run_onnxruntime(model, arrays(empty)))
+    assert "for layer, cache in" in code_of(model)
+    assert "torch.zeros" not in code_of(model)
+
+
+def test_a_model_with_more_layers_takes_more_caches():
+    net, larger = Decoder("a" * 6), onnx2fx.load(exported("plain"))
+    larger.model.layers.extend(copy.deepcopy(larger.model.layers[:2]))
+    larger.load_state_dict(net.state_dict())
+    feeds = net.feeds(past=2)
+    assert_agrees(larger(*feeds.values()), net, feeds)
+
+
+class Hybrid(torch.nn.Module):
+    """Only the layers of one kind take a second input, and none has a cache."""
+
+    def __init__(self, kinds):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(Gated() for _ in kinds)
+        self.kinds = kinds
+
+    def forward(self, x, gain):
+        for kind, layer in zip(self.kinds, self.layers, strict=False):
+            x = layer(x, gain if kind == "g" else None)
+        return x
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x, gain):
+        h = self.a(x).tanh()
+        return x + self.b(h if gain is None else h * gain)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "test"), [("..g.", "i == 2"), (".g..gg..", "i in (1, 4, 5)")]
+)
+def test_layers_of_two_kinds_share_one_loop(kinds, test):
+    net, inputs = Hybrid(kinds), (torch.randn(2, 4), torch.randn(4))
+    model = export(net, *inputs)
+    module = convert(model, *inputs)
+    assert f"if {test}:" in code_of(model)
+    del net.layers[3:], module.layers[3:]
+    torch.testing.assert_close(module(*inputs), net(*inputs))
 
 
 def stream(inputs, outputs, body="", **initializers):

@@ -1,6 +1,7 @@
 """Modules pass tuples and lists of state, in place of its single tensors."""
 
 import operator
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from onnx2fx.ir.info import Info
 from onnx2fx.ir.module import Module
 from onnx2fx.ir.nodes import info, op_name, placeholders, results
 from onnx2fx.ir.notes import Notes, create, notes
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.recover import roles
 
 
 @dataclass(frozen=True)
@@ -116,18 +119,21 @@ def _hand_on(
             continue
         assert inner.forward
         spans, old = _spans(passed, layout, inner), placeholders(inner.forward)
-        first, new = min(passed.values()), {}
+        given, first, new = inner.calls[0].inputs, min(passed.values()), {}
+        if all(span.places for span in spans):  # before what all layers share
+            first = next(
+                (i for i in range(1, first) if roles.is_shared(given[i])), first
+            )
         for span in spans:
             with inner.forward.inserting_before(old[first]):
                 noted = Notes(span.type, name="past")
                 new[span] = create(inner.forward, "placeholder", "value", noted=noted)
         yield from _hand_on(inner, layout, {s: old[i] for s, i in passed.items()}, new)
-        for index in passed.values():
+        for index in (gone := passed.values()):
             inner.forward.erase_node(old[index])
         with graph.inserting_before(call):
-            call.args = (*_spliced(call.args, passed.values(), map(take, spans)),)
-        given = inner.calls[0].inputs
-        given[:] = _spliced(given, passed.values(), [given[first]] * len(spans))
+            call.args = (*_spliced(call.args, gone, first, map(take, spans)),)
+        given[:] = _spliced(given, gone, first, [given[min(gone)]] * len(spans))
     reads: defaultdict[int, dict[Slot, fx.Node]] = defaultdict(dict)
     for (layer, place), node in sorted(tensors.items()):
         if node.users:
@@ -141,9 +147,11 @@ def _hand_on(
     yield from (Opened(graph, each) for each in reads.values())
 
 
-def _spliced(items: Sequence[Any], gone: Collection[int], new: Any) -> list[Any]:
-    """`items`, with `new` where the first of those that are `gone` stood."""
-    kept, first = [x for i, x in enumerate(items) if i not in gone], min(gone)
+def _spliced(
+    items: Sequence[Any], gone: Collection[int], first: int, new: Any
+) -> list[Any]:
+    """`items` less those that are `gone`, with `new` from position `first` on."""
+    kept = [x for i, x in enumerate(items) if i not in gone]
     return [*kept[:first], *new, *kept[first:]]
 
 
@@ -199,14 +207,19 @@ def _return_bundles(
             makers[call][slot] = node
     kept = [node for i, node in enumerate(returned) if i not in places.values()]
     loose = {slot: returned[index] for slot, index in places.items()}
+    spans = _spans(places, layout, module)
+    is_stack = not all(span.places for span in spans)
     for call, made in makers.items():
         if len(made) == len(info(call).parts or [call]):
             continue  # a module that makes nothing else, such as a projection
         for slot in made:
             del loose[slot]
-        pieces |= _receive_bundles(call, module, layout, made)
-    spans = _spans(places, layout, module)
+        pieces |= _receive_bundles(call, module, layout, made, is_stack)
+    for slot, node in loose.items():
+        _name_part(node, layout.slots[slot])
     bundles = [_joined(span, layout, pieces, loose) for span in spans]
+    for node in bundles:
+        notes(node).name = "present"
     graph.output_node().args = ((*kept, *bundles),)
     for node in (node for made in makers.values() for node in made.values()):
         if not node.users:
@@ -219,8 +232,21 @@ def _return_bundles(
     return spans
 
 
+def _name_part(node: fx.Node, part: str) -> None:
+    """Keys and values that the layer goes on to use, as attention would call them."""
+    word = re.search(r"(?<![a-z])(k(ey)?|v(alue)?)(?![a-z])(?!.*\{)", part)
+    if word and any(
+        op_name(user) == "matmul" or has(user, Trait.PERMUTE) for user in node.users
+    ):
+        notes(node).name = notes(node).name or word[0][0]
+
+
 def _receive_bundles(
-    call: fx.Node, module: Module, layout: Layout, made: dict[Slot, fx.Node]
+    call: fx.Node,
+    module: Module,
+    layout: Layout,
+    made: dict[Slot, fx.Node],
+    is_stack: bool,
 ) -> dict[Span, fx.Node]:
     inner = _called(call, module)
     assert inner
@@ -238,7 +264,8 @@ def _receive_bundles(
             bundles[span] = add_call(
                 call.graph, operator.getitem, (call, index), span.type
             )
-        notes(bundles[span]).name = "present"
+        is_item = span.places and is_stack
+        notes(bundles[span]).name = "cache" if is_item else "present"
     return bundles
 
 
@@ -276,7 +303,6 @@ def _joined(
     total = nodes[0]
     for node in nodes[1:]:
         total = _after(graph, operator.concat, (total, node), span.type)
-    notes(total).role = "present"
     return total
 
 

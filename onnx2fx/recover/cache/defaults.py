@@ -10,12 +10,13 @@ import torch
 from torch import fx
 
 from onnx2fx.ir import cache, dims
-from onnx2fx.ir.builder import Builder
+from onnx2fx.ir.builder import Builder, active
 from onnx2fx.ir.cache import Slot
 from onnx2fx.ir.dims import Dim, Sym
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.nodes import DEVICE, info, op_name, placeholders
 from onnx2fx.ir.notes import Notes, create, notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
 from onnx2fx.passes.edit import erase_unused
 from onnx2fx.recover.cache.bundles import Opened, add_call
@@ -57,7 +58,9 @@ def _growing_axes(program: Program) -> dict[Slot, int | None]:
         own = [axis for axis in free if _key(shape[axis]) not in shared]
         labels = program.model.graph.outputs[renewed[position]].type.tensor_type.shape
         kept = {dim.dim_param for dim in labels.dim}
-        joined = [a for a in map(_joined_axis, node.users) if a in free]
+        joined = [
+            a for a in map(_joined_axis, map(_after_cast, node.users)) if a in free
+        ]
         # The first axis is the batch, unless it is seen to grow.
         renamed = [a for a in own if a and _key(shape[a]) not in kept]
         axes[slot] = next(iter(joined or renamed[: len(renamed) == 1]), None)
@@ -93,8 +96,9 @@ def _edits(opened: Opened, growing: dict[Slot, int | None]) -> list[Edit]:
                 edits.append(partial(_read_size, read, user, size))
             else:
                 users.append(user)
-        if users and _extends(users[0], read, growing[slot]) and not users[1:]:
-            joins[users[0]] = read
+        last = _after_cast(users[0]) if users else read
+        if users and not users[1:] and _extends(last, read, growing[slot]):
+            joins[last] = read
         elif users and all(_takes_none(user, read) for user in users):
             edits.append(partial(_read_part, read, users, None))
         elif users:
@@ -112,7 +116,15 @@ def _extends(user: fx.Node, read: fx.Node, axis: int | None) -> bool:
     """Whether `user` is `cat([read, new])` along the axis that starts empty."""
     items: Any = user.args[0] if axis is not None and _joined_axis(user) == axis else 0
     is_pair = isinstance(items, list | tuple) and len(items) == 2
-    return is_pair and items[0] is read and items[1] is not read
+    if not is_pair or items[0] is items[1]:
+        return False
+    return read is (items[0].args[0] if has(items[0], Trait.CAST) else items[0])
+
+
+def _after_cast(node: fx.Node) -> fx.Node:
+    """The one user of a cast; or else `node` itself."""
+    alone = has(node, Trait.CAST) and len(node.users) == len(node.all_input_nodes) == 1
+    return next(iter(node.users)) if alone else node
 
 
 def _takes_none(user: fx.Node, read: fx.Node) -> bool:
@@ -226,6 +238,11 @@ def _extend_if_given(joins: dict[fx.Node, fx.Node]) -> None:
         made = []
         for (join, read), new in zip(joins.items(), news, strict=True):
             part = add(operator.getitem, (holder, read.args[1]), info(read))
+            if (cast := join.all_input_nodes[0]) is not read:
+                args = part, *cast.args[1:]
+                part = active().add(
+                    cast.op, cast.target, args, dict(cast.kwargs), info(cast)
+                )
             args = [part, new], *join.args[1:]
             made.append(add(torch.cat, args, info(join), **join.kwargs))
         return made
@@ -236,4 +253,4 @@ def _extend_if_given(joins: dict[fx.Node, fx.Node]) -> None:
     for join, pick in zip(joins, picks, strict=True):
         pick.meta["notes"] = notes(join).copy()
         join.replace_all_uses_with(pick)
-        graph.erase_node(join)
+        erase_unused([join])

@@ -1,4 +1,4 @@
-"""Calls of a list's layers, each with its own cache, become one loop."""
+"""Calls of a list's layers that differ in their cache or arguments become one loop."""
 
 import operator
 from collections import defaultdict
@@ -23,6 +23,7 @@ from onnx2fx.recover import loop_nodes
 from onnx2fx.recover.loop_nodes import MODULES, add, add_branches, add_for
 
 _MAX_FORMS = 3
+_MIN_MIXED = 4  # fewer calls are shorter than a loop with a branch
 _FLAG = Info(torch.bool, (), host=True)
 _PAST = "past"
 
@@ -46,7 +47,8 @@ class _Call:
             streams = [picks.get(place) for place in range(len(parts))]
         present = streams.pop() if parts and parts[-1] == CACHE else None
         items = (n for n in node.all_input_nodes if op_name(n) == "getitem")
-        past = next((n for n in items if info(n.all_input_nodes[0]) == CACHES), None)
+        lists = (n for n in items if info(n.all_input_nodes[0]) == CACHES)
+        past = next((node for node in lists if info(node) == CACHE), None)
         return cls(node, index, streams, present, past)
 
     def feeds(self, other: "_Call") -> bool:
@@ -63,14 +65,35 @@ class _Call:
         return tuple(roles.get(arg, arg) for arg in self.node.args), bool(self.present)
 
 
+@dataclass
+class _Place:
+    """Where a loop's caches stand in the list that a module returns."""
+
+    listed: fx.Node
+    before: list[fx.Node]
+    after: list[fx.Node]
+
+    def fill(self, caches: fx.Node) -> None:
+        """`caches` is the loop's result, which starts with those `before`."""
+        notes(caches).name = "present"
+        if len(self.before) == 1:
+            notes(self.before[0]).name = "first"
+        if self.after:
+            with self.listed.graph.inserting_before(self.listed):
+                after = add(list, (self.after,), CACHES)
+                caches = add(operator.concat, (caches, after), CACHES)
+        self.listed.replace_all_uses_with(caches)
+        erase_unused([self.listed])
+
+
 def roll_layers(program: Program) -> None:
     for path, module in program.root.modules():
-        for run, container in _runs(module) if module.forward else ():
+        for run, container in _runs(module.forward, module) if module.forward else ():
             assert module.forward
             # A first layer may start what the others carry on, and stay outside.
-            tails = filter(None, [run, _with_state(run[1:])])
+            tails = filter(None, [_with_state(run), _with_state(run[1:])])
             loops = (_Loop(tail, container, module) for tail in tails)
-            if loop := next(filter(_Loop.can_roll, loops), None):
+            if loop := next((each for each in loops if each.can_roll_cached()), None):
                 with Builder(module.forward).activate():
                     node = loop.roll()
                 if loop.to_end and loop.sources:
@@ -78,10 +101,27 @@ def roll_layers(program: Program) -> None:
                     _count_layers(program, (*path, *container), node, offset)
 
 
-def _runs(module: Module) -> list[tuple[list[_Call], Path]]:
-    assert module.forward
+def roll_mixed(graph: fx.Graph, module: Module) -> None:
+    """Layers of two kinds in one list, such as global and local attention."""
+    for run, container in _runs(graph, module):
+        loop = _Loop(run, container, module)
+        whole = len(run) == len(loop.names) >= _MIN_MIXED
+        # With only an odd first or last layer, a plain loop takes the others.
+        mixed = len(set(loop.forms[1:])) > 1 and len(set(loop.forms[:-1])) > 1
+        has_state = any(call.past or call.present for call in run)
+        if (
+            whole
+            and mixed
+            and len(set(loop.forms)) == 2
+            and not has_state
+            and loop.can_roll()
+        ):
+            loop.roll()
+
+
+def _runs(graph: fx.Graph, module: Module) -> list[tuple[list[_Call], Path]]:
     runs: defaultdict[Path, list[list[_Call]]] = defaultdict(list)
-    for node in module.forward.find_nodes(op="call_module"):
+    for node in graph.find_nodes(op="call_module"):
         *container, name = notes(node).path
         names = module.at(tuple(container)).item_names
         if name in names and all(isinstance(arg, fx.Node) for arg in node.args):
@@ -90,10 +130,7 @@ def _runs(module: Module) -> list[tuple[list[_Call], Path]]:
                 found[-1].append(call)
             else:
                 found.append([call])
-    trimmed = (
-        (_with_state(run), path) for path, found in runs.items() for run in found
-    )
-    return [(run, path) for run, path in trimmed if run]
+    return [(run, path) for path, found in runs.items() for run in found]
 
 
 def _with_state(run: list[_Call]) -> list[_Call]:
@@ -120,15 +157,14 @@ def _count_layers(
 class _Loop:
     def __init__(self, run: list[_Call], container: Path, module: Module) -> None:
         self.run, self.container = run, container
+        self.name = "cache" if module.path else "layer_cache"  # the root has `*cache`
         self.names = module.at(container).item_names
         later = [call.form(before.streams) for before, call in pairwise(run)]
         self.starts = self._starts(later)
         self.forms = [run[0].form(self.starts), *later]
         self.to_end = run[-1].index == len(self.names) - 1
         # The list of caches, and how far its numbers lie ahead of the layers'.
-        reads: Any = [
-            (c.past.args, c.index) for c in run if c.past and info(c.past) == CACHE
-        ]
+        reads: Any = [(c.past.args, c.index) for c in run if c.past]
         self.sources = {(past, number - index) for (past, number), index in reads}
 
     def _starts(self, later: list[Form]) -> list[Any]:
@@ -146,38 +182,48 @@ class _Loop:
     def can_roll(self) -> bool:
         run = self.run
         return (
-            self._place() is not None
-            and len(self.sources) == any(call.past for call in run)
-            and all(offset + run[0].index >= 0 for _, offset in self.sources)
-            and len(set(self.forms)) <= min(_MAX_FORMS, max(len(run) - 1, 2))
+            len(set(self.forms)) <= min(_MAX_FORMS, max(len(run) - 1, 2))
             and (self.to_end or len(run) > 1)
             and (self.names[0].isdigit() or len(run) == len(self.names))
             and self._carries_tensors()
         )
 
+    def can_roll_cached(self) -> bool:
+        # `zip` would stop short if the list lacked the first or the last layer.
+        spanned = len(self.sources) == 1 and self.run[0].past and self.run[-1].past
+        in_step = bool(spanned or not self.sources)
+        return in_step and self._place() is not None and self.can_roll()
+
     def roll(self) -> fx.Node:
-        first, last, place = self.run[0], self.run[-1], self._place()
-        assert place
-        present, before, after = place
+        last, place = self.run[-1], self._place()
         with last.node.graph.inserting_before(last.node):
-            layers = loop_nodes.read_items(self.container)
-            layers = (
-                layers
-                if self.names[0].isdigit()
-                else add(containers.children, (layers,), MODULES)
-            )
-            stop = None if self.to_end else last.index + 1
-            name = loop_nodes.item_name(self.container)
-            zipped = [(_part(layers, first.index, stop), Info(is_module=True), name)]
-            for past, offset in self.sources:
-                part = _part(past, first.index + offset, stop and stop + offset)
-                zipped.append((part, CACHE, "cache"))
             states = [(x, replace(info(x), shape=None)) for x in self.starts]
-            states.append((add(list, (before,), CACHES), CACHES))
-            *finals, caches = add_for(self._trip, states, zipped)
-        loop = caches.all_input_nodes[0]
-        self._replace(finals, caches, present, after)
+            if place:
+                states.append((add(list, (place.before,), CACHES), CACHES))
+            finals = add_for(self._trip, states, self._zipped())
+        loop = finals[0].all_input_nodes[0]
+        notes(loop).maker = notes(last.node).path
+        for final, node in zip(finals, last.streams, strict=False):
+            if node:
+                notes(final).type, notes(final).role = info(node), notes(node).role
+                notes(final).maker = notes(last.node).path
+                node.replace_all_uses_with(final)
+        if place:
+            place.fill(finals[-1])
+        erase_unused(node for call in self.run for node in call.streams if node)
         return loop
+
+    def _zipped(self) -> list[tuple[fx.Node, Info, str]]:
+        start, stop = self.run[0].index, None if self.to_end else self.run[-1].index + 1
+        layers = loop_nodes.read_items(self.container)
+        if not self.names[0].isdigit():
+            layers = add(containers.children, (layers,), MODULES)
+        name = loop_nodes.item_name(self.container)
+        zipped = [(_part(layers, start, stop), Info(is_module=True), name)]
+        for past, offset in self.sources:
+            part = _part(past, start + offset, stop and stop + offset)
+            zipped.append((part, CACHE, self.name))
+        return zipped
 
     def _carries_tensors(self) -> bool:
         first = self.run[0]
@@ -187,10 +233,10 @@ class _Loop:
             for column in columns
         )
 
-    def _place(self) -> tuple[fx.Node, list[fx.Node], list[fx.Node]] | None:
+    def _place(self) -> _Place | None:
         """The list that has the run's caches in a row, and what else it has."""
-        first = self.run[0].present
-        assert first
+        if not (first := self.run[0].present):
+            return None
         listed = next(iter(first.users))
         if (items := containers.written_items(listed)) is None:
             return None
@@ -202,11 +248,12 @@ class _Loop:
         before = items[:start]
         if any(node > self.run[-1].node for node in before):
             return None
-        return listed, before, items[start + len(self.run) :]
+        return _Place(listed, before, items[start + len(self.run) :])
 
     def _trip(self, counter: fx.Node, *parameters: fx.Node) -> list[fx.Node]:
         count = len(self.starts)
-        caches, layer, *past = parameters[count:]
+        collects = bool(self.run[0].present)
+        layer, *past = parameters[count + collects :]
         given: dict[Any, fx.Node] = dict(enumerate(parameters[:count]))
         given.update(zip([_PAST], past, strict=False))
         trips: defaultdict[Form, list[int]] = defaultdict(list)
@@ -221,9 +268,8 @@ class _Loop:
             picks = [
                 add(operator.getitem, (node, i), p) for i, p in enumerate(parts or ())
             ]
-            return (picks or [node]) + [
-                add(cache.packed, (), CACHE) for _ in range(not form[1])
-            ]
+            empty = [add(cache.packed, (), CACHE)] if collects and not form[1] else []
+            return (picks or [node]) + empty
 
         def choose(forms: list[Form]) -> list[fx.Node]:
             if not forms[1:]:
@@ -233,27 +279,11 @@ class _Loop:
                 test, partial(call, forms[0]), partial(choose, forms[1:])
             )
 
-        *streams, present = choose(sorted(trips, key=lambda form: len(trips[form])))
-        notes(present).name = "cache"
-        return [*streams, add(containers.appended, (caches, present), CACHES)]
-
-    def _replace(
-        self, finals: list[fx.Node], caches: fx.Node, old: fx.Node, after: list[fx.Node]
-    ) -> None:
-        last = self.run[-1]
-        notes(caches).name = "present"
-        notes(caches.all_input_nodes[0]).maker = notes(last.node).path
-        for final, node in zip(finals, last.streams, strict=True):
-            if node:
-                notes(final).type, notes(final).role = info(node), notes(node).role
-                node.replace_all_uses_with(final)
-        if after:
-            with old.graph.inserting_before(old):
-                caches = add(
-                    operator.concat, (caches, add(list, (after,), CACHES)), CACHES
-                )
-        old.replace_all_uses_with(caches)
-        erase_unused([old, *(n for call in self.run for n in call.streams if n)])
+        made = choose(sorted(trips, key=lambda form: len(trips[form])))
+        if collects:
+            notes(made[-1]).name = self.name
+            made[-1] = add(containers.appended, (parameters[count], made[-1]), CACHES)
+        return made
 
 
 def _part(items: fx.Node, start: int, stop: int | None) -> fx.Node:
