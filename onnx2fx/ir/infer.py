@@ -122,7 +122,9 @@ def _reshape(x: fx.Node, *args: Any) -> Info:
     if -1 in sizes and before is not None:
         axis = list(sizes).index(-1)
         # Cancel equal sizes first: a product of sums can't be divided back.
-        had, kept = Counter(before), Counter(shape[:axis] + shape[axis + 1 :])
+        written = shape[:axis] + shape[axis + 1 :]
+        alike = (next((b for b in before if dims.meet(b, w)), w) for w in written)
+        had, kept = Counter(before), Counter(alike)
         total, others = (dims.product(c.elements()) for c in (had - kept, kept - had))
         size = dims.floordiv(total, others)
         shape[axis] = size if dims.lowest(size) >= 0 else dims.opaque("size", size)

@@ -25,10 +25,12 @@ from onnx2fx.recover.proposals import propose_groups
 from onnx2fx.recover.quantized.dynamic import make_dynamic_layers
 from onnx2fx.recover.quantized.static import make_static_layers
 from onnx2fx.recover.scopes import read_scopes
+from onnx2fx.recover.shared_masks import lift_shared_masks
 from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.sizing import find_keywords
 from onnx2fx.recover.sizing.stacks import count_layers
 from onnx2fx.recover.ties import note_results, settle_ties
+from onnx2fx.recover.transposed import make_transposed_linears
 from onnx2fx.recover.twins import weave_branches
 from onnx2fx.recover.value_names import name_values
 
@@ -44,6 +46,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("settle_ties", settle_ties),
         Pass("make_dynamic_layers", make_dynamic_layers),
         Pass("make_affines", make_affines),
+        Pass("make_transposed_linears", make_transposed_linears),
         Pass("make_layers", make_layers),
         Pass("restore_batch_norms", partial(restore_batch_norms, inputs=inputs)),
         Pass("find_model_dtype", find_model_dtype),
@@ -51,6 +54,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("name_sizes", name_sizes),
         Pass("propose_groups", propose_groups),
         Pass("place_cache_edges", place_cache_edges),
+        Pass("lift_shared_masks", lift_shared_masks),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("find_keywords", find_keywords),
         Pass("note_results", note_results),

@@ -9,6 +9,7 @@ from torch import fx, nn
 from onnx2fx.ir.module import Invocation
 from onnx2fx.ir.nodes import info, layer, op_name
 from onnx2fx.ir.ops import Trait, has
+from onnx2fx.passes.fuse.attention_operands import is_cross_attention
 from onnx2fx.recover import roles
 from onnx2fx.recover.anatomy import Anatomy, onward, streams
 from onnx2fx.recover.blocks import steps
@@ -84,7 +85,8 @@ class Contents(Anatomy):
     def _attention(self) -> str:
         if len(self.attentions) > 2 or (self.attentions[1:] and len(self.main) > 11):
             return "Transformer"
-        if len(self.shortcuts) > 1 and not self.joins:
+        joins = (n for n in self.joins if not n.users.keys() & self.attentions)
+        if len(self.shortcuts) > 1 and not any(joins):  # other than a cache's
             return "TransformerLayer"
         if self.shortcuts:
             return "AttentionBlock"
@@ -92,6 +94,8 @@ class Contents(Anatomy):
 
     @property
     def _is_cross(self) -> bool:
+        if self.attentions and all(map(is_cross_attention, self.attentions)):
+            return True
         return sum(any(u in self.kernels for u in x.users) for x in self.inputs) > 1
 
     def _arithmetic(self) -> str:

@@ -22,6 +22,7 @@ from onnx2fx.recover.constructors import Fill, filled
 from onnx2fx.recover.optional_steps import add_optional_steps
 from onnx2fx.recover.outline import merge_values
 from onnx2fx.recover.parameters import Hole, Read, choose_parameters
+from onnx2fx.recover.shared_masks import add_optional_tables
 from onnx2fx.recover.sizing.reading import named_sizes, read_keywords
 
 _MIN_ITEMS = 12
@@ -37,6 +38,7 @@ def make_classes(program: Program) -> None:
     floors, levels = _floors(levels), defaultdict(list)
     _height(program.root, levels, floors)
     for height in sorted(levels):
+        add_optional_tables(levels[height])
         alike = _alike(levels[height])
         variants = [[template.module for template in each] for each in alike]
         if len(alike) > 1 and add_optional_steps(variants, program.class_names):

@@ -15,6 +15,7 @@ from onnx2fx.ir.ops import Trait, has
 
 _LAYER_NUMBER = re.compile(r"[._]\d+(?=[._]|$)")
 _MIN_SHARERS = 5
+_MASKS = ("mask", "cross_mask", "position_bias")
 _NOUNS = {
     "arange": "positions",
     "cos": "cos",
@@ -166,7 +167,7 @@ def is_float(node: fx.Node) -> bool:
 
 
 def is_activation(node: fx.Node) -> bool:
-    return is_float(node) and not stored(node) and notes(node).name != "mask"
+    return is_float(node) and not stored(node) and notes(node).name not in _MASKS
 
 
 def after_module(path: Path) -> str | None:

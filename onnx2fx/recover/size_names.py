@@ -75,6 +75,8 @@ def _uses(node: fx.Node) -> Iterator[tuple[Shape, tuple[str, ...]]]:
         ):
             if len(shape := info(operand).shape or ()) == 4:
                 yield shape, ("batch", "heads", length, "head_size")
+    elif op_name(node) == "cat" and len(first) == 4 and _extends_cache(node):
+        yield first, ("batch", "heads", "past_length", "head_size")
     elif called and roles.is_recurrent(node) and len(first) == 3:
         axes = ("batch", "length")[:: 1 if called.arguments.get("batch_first") else -1]
         yield first, (*axes, "features")
@@ -82,6 +84,11 @@ def _uses(node: fx.Node) -> Iterator[tuple[Shape, tuple[str, ...]]]:
         yield shapes[-1] or (), ("count", "")
     elif roles.kind(node) == "embedding" and len(first) == 2:
         yield first, ("batch", "length")
+
+
+def _extends_cache(join: fx.Node) -> bool:
+    attended = any(has(user, Trait.ATTENTION) for user in join.users)
+    return attended and join.all_input_nodes[0].op == "placeholder"
 
 
 def _read(node: fx.Node, names: Mapping[Dim, str]) -> str | None:

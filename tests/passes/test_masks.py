@@ -129,3 +129,20 @@ def test_a_longer_mask_is_cut_once_for_all_layers():
     calls(model, feeds)
     attentions = find(model, "scaled_dot_product_attention")
     assert len({call.kwargs["attn_mask"] for call in attentions}) == 1
+
+
+def test_inverted_padding_is_one_comparison():
+    body = """p4 = Unsqueeze(padding, middle) s4 = Concat<axis=0>(B, unit, L, K)
+        wide = Expand(p4, s4) pf = Cast<to=1>(wide) gone = Sub(whole, pf)
+        hide = Cast<to=9>(gone) m = Where(hide, low, gone) """
+    inputs = DECODER.replace("[B, W]", "[B, ?]")
+    found = calls(decoder(body + ATTEND, inputs, unit=[1], whole=1.0), *steps())
+    assert found["ne"] == 1 and not {"sub", "masked_fill"} & found.keys()
+
+
+def test_positions_are_not_repeated_for_each_sample():
+    body = """at = Range(o, n, one) row = Unsqueeze(at, first)
+        times = Concat<axis=0>(B, unit) all = Tile(row, times)
+        e = Gather(table_weight, all) x = Gather<axis=1>(q, zero) y = Add(x, e)"""
+    model = decoder(body, unit=[1], table_weight=randn(8, 4))
+    assert "repeat" not in calls(model, *steps())

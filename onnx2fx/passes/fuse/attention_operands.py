@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from onnx2fx.ir.dims import Sym
 from onnx2fx.ir.nodes import info, op_name, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has, names_with
@@ -25,6 +26,7 @@ from onnx2fx.passes.simplify.views import axis_order, is_reshape
 
 RULES = Rules()
 _ATTENTION = AnyCall(names_with(Trait.ATTENTION))
+_MASKING = ("add", "masked_fill")
 
 
 @RULES.add(lambda: _ATTENTION)
@@ -131,7 +133,23 @@ def present_operands(graph: fx.Graph) -> None:
         _gather(steps, node)
         mask: Any = node.kwargs.get("attn_mask")
         if op_name(mask):
-            notes(mask).name = notes(mask).name or "mask"
+            notes(mask).name = notes(mask).name or _mask_name(node, mask)
+
+
+def _mask_name(call: fx.Node, mask: fx.Node) -> str:
+    source = mask
+    while has(source, Trait.VIEW) or op_name(source) in _MASKING:
+        source = source.all_input_nodes[0]
+    if has(source, Trait.LOOKUP) and is_float(Tensor(mask)):
+        return "position_bias"
+    return "cross_mask" if is_cross_attention(call) else "mask"
+
+
+def is_cross_attention(call: fx.Node) -> bool:
+    """Whether the inputs declare different lengths for its queries and its keys."""
+    operands = wrap(call.args[:2]) if has(call, Trait.ATTENTION) else ()
+    sizes = (x.dim_at(-2) for x in operands if (x.rank or 0) > 1)
+    return len({size.name for size in sizes if isinstance(size, Sym)} - {None}) == 2
 
 
 def _stages(node: fx.Node) -> list[fx.Node]:

@@ -182,6 +182,21 @@ def filled_where(filled: Tensor, flags: Tensor, root: Tensor) -> Tensor | None:
     return call(torch.where, flags, fill, 0.0).typed(root.dtype)
 
 
+def _inverted(x: Pattern, dtype: Pattern, fill: Pattern) -> Pattern:
+    hidden = 1 - x.to(dtype)
+    return hidden.masked_fill(hidden.to(torch.bool), fill)
+
+
+@RULES.add(_inverted)
+def inverted_padding(x: Tensor, fill: float, root: Tensor) -> Tensor | None:
+    """One minus the padding, with a low number wherever that isn't 0."""
+    if x.info.dtype != torch.int64 or root.info.dtype != torch.float32 or fill > _LOW:
+        return None
+    source, *sizes = inputs_of(x, "expand") or [x]
+    mask = call(torch.where, call(operator.ne, source, 1), fill, 0.0).typed(root.dtype)
+    return mask.expand(*wrap(x.node.args[1:])) if sizes else mask
+
+
 def _padded(x: Pattern, same: Pattern, kept: Pattern, fill: Pattern) -> Pattern:
     hidden = Call("eq", (same + kept, 0))
     return either(x.masked_fill(hidden, fill), hidden.where(fill, x))

@@ -186,6 +186,19 @@ def positions(
     return result
 
 
+@RULES.add(
+    lambda x, ids, times, w: x + ids.unsqueeze(0).repeat((times, 1)).embedding(w),
+)
+def same_positions(x: Tensor, ids: Tensor, times: Any, w: Tensor, root: Tensor) -> Any:
+    """The sum broadcasts one row of position embeddings over the batch."""
+    if ids.rank != 1 or x.rank != 3 or not meet(x.dim_at(0), value_of(times)):
+        return None
+    looked_up = next(n for n in root.node.all_input_nodes if n is not x.node)
+    with before(root.node, looked_up):
+        embedded = call(F.embedding, ids, w)
+    return x + embedded
+
+
 @LATER.add(
     lambda: AnyCall(("add", "sub", "abs", "and_", "or_", *names_with(Trait.COMPARISON)))
 )
