@@ -115,6 +115,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("guard_phases", each_graph(guard_phases)),
         *([broadcasts] if options.explicit_broadcast else []),
         Pass("share_fused", each_graph(share_subexpressions)),
+        Pass("share_rotary_tables", each_graph(rotary.share_tables)),
         Pass("shape_rotary_tables", each_graph(rotary.shape_tables)),
         Pass("halve_lowest_masks", each_graph(halve_lowest_masks)),
         Pass("present_attention", each_graph(attention_operands.present_operands)),

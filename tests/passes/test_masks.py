@@ -146,3 +146,34 @@ def test_positions_are_not_repeated_for_each_sample():
         e = Gather(table_weight, all) x = Gather<axis=1>(q, zero) y = Add(x, e)"""
     model = decoder(body, unit=[1], table_weight=randn(8, 4))
     assert "repeat" not in calls(model, *steps())
+
+
+# As transformers built its masks until version 4.38.
+SQUARE = """LL = Concat<axis=0>(L, L) r = Range(zero, l, one) next = Add(r, one)
+    full = ConstantOfShape<value=float[1]{-3.4028235e38}>(LL)
+    L1 = Concat<axis=0>(L, unit) ends = Reshape(next, L1) seen = Less(r, ends)
+    square = Where(seen, nil, full) LP = Concat<axis=0>(L, P)
+    cached = ConstantOfShape<value=float[1]{0}>(LP)
+    causal = Concat<axis=-1>(cached, square) c = Unsqueeze(causal, front)
+    p4 = Unsqueeze(padding, middle) pf = Cast<to=1>(p4) gone = Sub(whole, pf)
+    hide = Cast<to=9>(gone) low4 = Where(hide, low, gone) again = Cast<to=9>(low4)
+    m = Where(again, low, c) """
+
+
+def test_a_square_beside_zeros_for_the_cache_is_made_from_flags():
+    found = calls(decoder(SQUARE + ATTEND, unit=[1], whole=1.0), *steps())
+    assert found["or_"] == found["cat"] == 1
+    assert not {"full", "zeros", "masked_fill"} & found.keys()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("Add(r, one)", "Add(r, two)"),
+        ("(cached, square)", "(square, cached)"),
+        ("Where(again, low, c)", "Where(again, whole, c)"),
+    ],
+)
+def test_other_masks_of_that_make_keep_their_values(change):
+    body = SQUARE.replace(*change) + "y = Identity(m)"
+    calls(decoder(body, unit=[1], whole=1.0, two=2), *steps())

@@ -108,3 +108,25 @@ def test_repeated_heads_are_left_to_attention(axis, shared):
     calls(model, {"x": X})
     [attention] = find(model, "scaled_dot_product_attention")
     assert attention.kwargs.get("enable_gqa", False) == shared
+
+
+def test_layers_share_the_rows_of_a_fixed_table():
+    def layer(n, x):
+        return f"""P{n} = Shape<start=1>(past{n}) K{n} = Add(P{n}, L)
+        ca{n} = Slice(cos, first, K{n}, first) sa{n} = Slice(sin, first, K{n}, first)
+        cb{n} = Gather(ca{n}, ids) sb{n} = Gather(sa{n}, ids)
+        c{n} = Unsqueeze(cb{n}, second) s{n} = Unsqueeze(sb{n}, second)
+        a{n}, b{n} = Split<axis=-1, num_outputs=2>({x}) m{n} = Neg(b{n})
+        t{n} = Concat<axis=-1>(m{n}, a{n}) u{n} = Mul({x}, c{n}) v{n} = Mul(t{n}, s{n})
+        y{n} = Add(u{n}, v{n}) """
+
+    inputs = (
+        "float[B, 2, L, 24] x, int64[B, L] ids, float[B, P] past0, float[B, P] past1"
+    )
+    body = "L = Shape<start=1>(ids) " + layer(0, "x") + layer(1, "y0")
+    angles = np.outer(np.arange(16), np.tile(0.5 ** np.arange(12), 2))
+    tables = {"cos": np.cos(angles).tolist(), "sin": np.sin(angles).tolist()}
+    model = build(inputs, body, "y1", first=[0], second=[1], **tables)
+    feed = FEED | {"ids": np.array([[4, 5, 6], [0, 1, -1]])}
+    found = calls(model, feed | {"past0": randn(2, 4), "past1": randn(2, 4)})
+    assert found["unsqueeze"] == found["rotary.apply_rope"] == 2

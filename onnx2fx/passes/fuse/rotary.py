@@ -1,15 +1,17 @@
 """Rotary position embeddings, and the tables of angles that they take."""
 
+from collections.abc import Hashable
 from itertools import dropwhile
 from typing import Any
 
 from torch import fx
 
+from onnx2fx.ir.dims import Sym
 from onnx2fx.ir.keys import ALL, Key
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
-from onnx2fx.ir.scalars import unwrap
+from onnx2fx.ir.scalars import unwrap, value_of
 from onnx2fx.ir.values import Tensor, call, constant
 from onnx2fx.passes.edit import Editor, before, inputs_of, substitute, used_once, wrap
 from onnx2fx.passes.engine import Rules
@@ -17,6 +19,7 @@ from onnx2fx.passes.pattern import Call
 from onnx2fx.passes.predicates import broadcasts_into, is_float, meet
 from onnx2fx.passes.simplify.indexing import composed, full_key, indexed, is_fixed
 from onnx2fx.passes.simplify.views import axis_order, is_reshape
+from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime import rotary
 
 RULES = Rules()
@@ -133,6 +136,30 @@ def outer_product(column: Tensor, row: Tensor, root: Tensor) -> Tensor | None:
     return positions.to(row.dtype) * constant(frequencies)
 
 
+def share_tables(graph: fx.Graph) -> None:
+    """Each layer cuts a fixed table to its keys, and looks up the same positions."""
+    seen: dict[Hashable, fx.Node] = {}
+    rotations = [node for node in graph.nodes if has(node, Trait.ROTATION)]
+    for table in wrap([*dict.fromkeys(n for node in rotations for n in node.args[1:])]):
+        key = _lookup(table)
+        if key and (first := seen.setdefault(key, table.node)) is not table.node:
+            substitute(table.node, first)
+
+
+def _lookup(x: Tensor) -> Hashable:
+    """What `table[:length][positions].unsqueeze(axis)` depends on; else None."""
+    rows, axis = inputs_of(x, "unsqueeze") or (None, None)
+    cut, positions = inputs_of(rows, "getitem") or (None, None)
+    match inputs_of(cut, "getitem"):
+        case [Tensor(stored=Stored() as data), slice(start=None, step=None) as key]:
+            length = value_of(key.stop)
+            looks_up = isinstance(positions, Tensor) and not data.learned
+            if looks_up and isinstance(length, Sym):
+                terms = frozenset(length.by_name.items())
+                return data.root, terms, positions.node, axis
+    return None
+
+
 def shape_tables(graph: fx.Graph) -> None:
     """Give the positions the axis for the heads, which each table would get later."""
     operands = (n.args[1:] for n in graph.nodes if has(n, Trait.ROTATION))
@@ -163,7 +190,8 @@ def _move_view(views: list[fx.Node], key: Key) -> None:
         return
     with before(start):
         # Broadcasting adds the leading axes.
-        made = {start: indexed(source, [*dropwhile(lambda i: i is None, whole)]).node}
+        whole[:-1] = dropwhile(lambda item: item is None, whole[:-1])
+        made = {start: indexed(source, whole).node}
     for step in sorted(steps):
         args = wrap(fx.map_arg(step.args, lambda node: made.get(node, node)))
         with before(step):

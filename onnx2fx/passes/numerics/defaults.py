@@ -34,12 +34,11 @@ def cast_defaults(graph: fx.Graph) -> None:
 
 def _fill_instead(node: fx.Node) -> None:
     """The lowest number follows the model, and float64's would overflow a `where`."""
-    flags, chosen, other = wrap(node.args)
+    flags, chosen, other = node.args
     if 0 in (chosen, other):
         with Editor(node.graph).activate(), before(node):
-            closed = ~flags if chosen == 0 else flags
+            closed = ~wrap(flags) if chosen == 0 else wrap(flags)
             return substitute(node, (closed.to(torch.float32) * (chosen or other)).node)
-    flags = flags.node
     with node.graph.inserting_before(node):
         filled = node.graph.create_node(
             "call_function", torch.full_like, (flags, other), {"dtype": torch.float32}

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from onnx2fx.ir.builder import active
-from onnx2fx.ir.dims import Dim, Sym
+from onnx2fx.ir.dims import Dim, Sym, all_meet
 from onnx2fx.ir.keys import ALL
 from onnx2fx.ir.nodes import DEVICE, info, op_name
 from onnx2fx.ir.ops import Trait, has
@@ -171,18 +171,80 @@ def filled_where(filled: Tensor, flags: Tensor, root: Tensor) -> Tensor | None:
     if op_name(filled.node) == "triu":
         # The flags leave nothing outside the triangle anyway.
         above = filled.node.args[1:] == (1,) and compared_positions(flags, "gt")
-        if not above or not broadcasts_into(filled.shape, flags.shape):
+        if not above or not all_meet(filled.shape, (flags.shape or ())[-2:]):
             return None
         filled = wrap(filled.node.args[0])
-    fill = fill_of(filled) if op_name(filled.node) == "full" else None
-    if fill is None or not -math.inf < fill <= _LOW or flags.info.dtype != torch.bool:
+    if (fill := _low_fill(filled)) is None or flags.info.dtype != torch.bool:
         return None
-    if root.info.dtype != torch.float32 or not broadcasts_into(root.shape, flags.shape):
-        return None
-    return call(torch.where, flags, fill, 0.0).typed(root.dtype)
+    return _hiding(flags, fill) if broadcasts_into(root.shape, flags.shape) else None
 
 
-def _inverted(x: Pattern, dtype: Pattern, fill: Pattern) -> Pattern:
+@RULES.add(
+    lambda filled, keys, sizes: filled.masked_fill(
+        Call("lt", (keys, (keys + 1).reshape(sizes))), 0.0
+    )
+)
+def opened_triangle(filled: Tensor, keys: Tensor, root: Tensor) -> Tensor | None:
+    """A square of the lowest number, which is cleared up to its diagonal."""
+    fill, flags = _low_fill(filled), Tensor(root.node.all_input_nodes[1])
+    if fill is None or keys.rank != 1 or counting_axis(keys) is None:
+        return None
+    square = (keys.dim_at(0),) * 2
+    if filled.shape != square or flags.shape != square:
+        return None
+    return _hiding(keys > keys[:, None], fill)
+
+
+@RULES.add(lambda cached, new, dim: Call("cat", ((cached, new), dim)))
+def after_cached_keys(cached: Tensor, new: Tensor, dim: int) -> Tensor | None:
+    """Zeros for the keys of the cache, beside a causal square."""
+    later, fill, other = inputs_of(new, "where") or (None,) * 3
+    if other != 0 or not isinstance(fill, float) or not compared_positions(later, "gt"):
+        return None
+    keys, queries = wrap(later.node.args)
+    if op_name(cached.node) != "zeros" or new.rank != 2 or dim not in (1, -1):
+        return None
+    if counting_axis(queries) is None or new.info.dtype != torch.float32:
+        return None
+    past = cached.size(1)
+    total = past + keys.size(-1)
+    stop = past + queries.size(-2)
+    rows = call(torch.arange, past, stop, device=DEVICE)
+    rows.typed(torch.int64, [queries.dim_at(-2)])
+    columns = call(torch.arange, total, device=DEVICE).typed(torch.int64, [total])
+    return _hiding(columns > rows[:, None], fill)
+
+
+@RULES.add(
+    lambda x, flags, fill: either(x.masked_fill(flags, fill), flags.where(fill, x))
+)
+def hides_more(x: Tensor, flags: Tensor, fill: float, root: Tensor) -> Tensor | None:
+    """Two masks of one number, of which the second may be made flags again."""
+    choice = inputs_of(unbroadcast(x), "where")
+    if not choice or choice[1:] != (fill, 0) or root.info.dtype != torch.float32:
+        return None
+    if cast := inputs_of(flags, "to"):
+        match inputs_of(unbroadcast(cast[0]), "where"):
+            case [Tensor() as hidden, float(number), 0] if number <= _LOW:
+                flags = hidden
+    elif op_name(flags.node) == "eq":
+        return None  # see `with_padding`
+    hidden = choice[0] | flags
+    return _hiding(hidden, fill) if broadcasts_into(root.shape, hidden.shape) else None
+
+
+def _low_fill(x: Tensor) -> float | None:
+    """The number that a float32 `torch.full` masks with."""
+    is_full = op_name(x.node) == "full" and x.info.dtype == torch.float32
+    fill = fill_of(x) if is_full else None
+    return fill if fill is not None and -math.inf < fill <= _LOW else None
+
+
+def _hiding(flags: Tensor, fill: float) -> Tensor:
+    return call(torch.where, flags, fill, 0.0).typed(torch.float32)
+
+
+def _inverted(x: Pattern, dtype: Pattern, fill: Pattern) -> Any:
     hidden = 1 - x.to(dtype)
     return hidden.masked_fill(hidden.to(torch.bool), fill)
 
@@ -193,7 +255,7 @@ def inverted_padding(x: Tensor, fill: float, root: Tensor) -> Tensor | None:
     if x.info.dtype != torch.int64 or root.info.dtype != torch.float32 or fill > _LOW:
         return None
     source, *sizes = inputs_of(x, "expand") or [x]
-    mask = call(torch.where, call(operator.ne, source, 1), fill, 0.0).typed(root.dtype)
+    mask = _hiding(call(operator.ne, source, 1), fill)
     return mask.expand(*wrap(x.node.args[1:])) if sizes else mask
 
 
@@ -211,7 +273,7 @@ def with_padding(
     choice = inputs_of(mask, "where")
     if mask.node is not unbroadcast(same).node or not choice or not root.shape:
         return None
-    if choice[1:] != (fill, 0) or not is_float(kept):
+    if choice[1:] != (fill, 0) or root.info.dtype != torch.float32:
         return None
     if fill_of(_before_any_views(kept)) == 1:
         return x if broadcasts_into(root.shape, x.shape) else None
@@ -220,7 +282,7 @@ def with_padding(
     hidden = choice[0] | call(operator.eq, flags, 0)
     if not broadcasts_into(root.shape, hidden.shape):
         return None
-    return call(torch.where, hidden, fill, 0.0).typed(root.dtype)
+    return _hiding(hidden, fill)
 
 
 def _before_any_views(x: Tensor) -> Tensor:

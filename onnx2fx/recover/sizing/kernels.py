@@ -23,6 +23,7 @@ from onnx2fx.recover.sizing.flow import (
 from onnx2fx.recover.sizing.system import Size, Unknown, fix, unify
 from onnx2fx.recover.sizing.views import lookup, written
 from onnx2fx.runtime.affine import ChannelAffine, ScalarAffine
+from onnx2fx.runtime.linear import TransposedLinear
 
 
 def _layers(*classes: type) -> Callable[[Rule], Rule]:
@@ -78,6 +79,13 @@ def _linear_layer(
     flow.kernels.append(_project(flow, node, x, w))
     _vectors(w[0], *bias)
     flow.set(called, in_features=w[1], out_features=w[0])
+
+
+@_layers(TransposedLinear)
+def _transposed_layer(
+    flow: Flow, node: fx.Node, x: fx.Node, called: Layer, w: Sizes, *bias: Sizes
+) -> None:
+    _linear_layer(flow, node, x, called, w[::-1], *bias)
 
 
 @rule("matmul")
@@ -279,6 +287,12 @@ def _rotary(flow: Flow, node: fx.Node, x: fx.Node, *_: Any, **__: Any) -> None:
     batch, _heads, *rest = flow[x]
     fix(batch, *rest)
     flow.fix(*(n for n in node.all_input_nodes if n is not x))
+
+
+@rule(" ".join(names_with(Trait.ROTATION)))
+def _rotation(flow: Flow, node: fx.Node, x: fx.Node, *tables: fx.Node) -> None:
+    fix(*(flow[each][-1] for each in (node, x, *tables)))
+    _lined_up(flow[node][:-1], *(flow[each][:-1] for each in (x, *tables)))
 
 
 @rule("attention.update_cache attention.slide_cache")
