@@ -9,7 +9,7 @@ from typing import Any
 from onnx2fx.batching import free_batch
 from onnx2fx.dequantize import dequantize
 from onnx2fx.emit import Printed, print_file
-from onnx2fx.ir.program import Program
+from onnx2fx.ir.program import Program, RestoredNorm
 from onnx2fx.lower import lower
 from onnx2fx.options import Options
 from onnx2fx.passes import passes
@@ -36,6 +36,7 @@ class Translation:
     sizes: dict[str, int]  # `Model`'s keywords, with their defaults
     shapes: dict[str, tuple[int, ...]]  # of the tensors with a `Named` size, by key
     uses: dict[str, set[str]]  # for each key, the ONNX values that it goes into
+    restored: list[tuple[str, str | None, RestoredNorm]]  # see `Program`
 
     @property
     def code(self) -> str:
@@ -89,4 +90,5 @@ def translate(
         program.sizes,
         shapes,
         program.uses,
+        program.restored_paths,
     )

@@ -36,6 +36,10 @@ class RestoredNorm:
     scale: Stored | None = None
     convolution: Layer | None = None  # or else its weight holds the scale
 
+    def read(self) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """The scale and the shift."""
+        return self.scale.read() if self.scale else None, self.shift.read()
+
 
 @dataclass
 class Program:
@@ -80,6 +84,12 @@ class Program:
             )
             for path, _ in self.root.tensors()
         }
+
+    @property
+    def restored_paths(self) -> list[tuple[str, str | None, RestoredNorm]]:
+        """Where each restored norm is, and its convolution."""
+        paths: dict[object, str] = {m: ".".join(p) for p, m in self.root.walk()}
+        return [(paths[r.norm], paths.get(r.convolution), r) for r in self.restored]
 
     @property
     def training(self) -> list[str]:

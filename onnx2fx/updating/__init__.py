@@ -24,6 +24,7 @@ from onnx2fx.updating.document import Document
 from onnx2fx.updating.files import Files
 from onnx2fx.updating.inversion import Inversion
 from onnx2fx.updating.module import Generated
+from onnx2fx.updating.norms import as_rounded, fold_norms
 from onnx2fx.updating.readers import Readers
 from onnx2fx.updating.report import Update
 from onnx2fx.updating.resizing import resize
@@ -106,7 +107,9 @@ class _Job:
                     "measure the new file on your own data"
                 )
             size = self.files.write()
-            report = self._check(claims, size, change.sizes if change else {})
+            report = self._check(
+                as_rounded(claims, translation), size, change.sizes if change else {}
+            )
         changed = list(dict.fromkeys(claim.key for claim in claims if claim.changed))
         files = self.files
         return Update(files.out, files.data, changed, rounding, report, self.warnings)
@@ -121,11 +124,12 @@ class _Job:
                 return older.claims(model, made, module, state, self.doubts)
             module.check_methods(made.code)
         check_keys(state, made.tensors)
-        return [
+        claims = [
             Claim(key, stored.recipe, state[key], made.uses[key])
             for key, stored in made.tensors.items()
             if not key.endswith("num_batches_tracked")
         ]
+        return fold_norms(claims, made)
 
     def _rounding(self, claims: list[Claim]) -> dict[str, float]:
         errors = {claim: error for claim in claims if (error := claim.rounding())}
@@ -140,14 +144,12 @@ class _Job:
         return {claim.key: error for claim, error in errors.items()}
 
     def _check(
-        self, claims: list[Claim], size: int, sizes: Mapping[str, int]
+        self, rounded: State, size: int, sizes: Mapping[str, int]
     ) -> Report | None:
         """The module gets its weights as the file has rounded them."""
         if size > _LARGEST_CHECKED and not self.doubts:
             return self._unchecked("it is over 2 GB, and running it takes much memory")
-        state = self.state | {
-            c.key: c.written for c in claims if c.written and c.is_lossy
-        }
+        state = self.state | rounded
         try:
             import_onnxruntime()
             found = check.compare(

@@ -42,7 +42,7 @@ def restore_batch_norms(
         else:
             restored = _follow_convolution(program, node, called, taken)
         program.restored.append(restored)
-        _set_statistics(restored, torch.tensor(0.0), torch.tensor(1.0))
+        _set_statistics(restored)
     if not program.restored:
         program.warnings.append(_NO_SITE)
     elif not isinstance(inputs, Recorded):
@@ -124,19 +124,11 @@ def _paths_in_use(graph: fx.Graph) -> set[Path]:
     return {path[: end + 1] for path in paths for end in range(len(path))}
 
 
-def _set_statistics(restored: RestoredNorm, mean: Tensor, variance: Tensor) -> None:
-    shift = restored.shift.read()
-    scale = restored.scale.read() if restored.scale else torch.ones_like(shift)
-    highest = torch.finfo(shift.dtype).max
-    mean, variance = (
-        each.clamp(max=highest).to(shift.dtype).expand(shift.numel()).contiguous()
-        for each in (mean, variance)
-    )
-    weight, bias = unfolded(scale, shift, mean, variance)
-    restored.norm.tensors = {
-        "weight": replace(Stored.of(weight), learned=True),
-        "bias": replace(Stored.of(bias), learned=True),
-        "running_mean": replace(Stored.of(mean), is_buffer=True),
-        "running_var": replace(Stored.of(variance), is_buffer=True),
-        "num_batches_tracked": Stored.of(torch.tensor(0, device="cpu")),
-    }
+def _set_statistics(restored: RestoredNorm, *statistics: Tensor) -> None:
+    tensors = restored.norm.tensors
+    for slot, values in unfolded(*restored.read(), *statistics).items():
+        running = slot.startswith("running")
+        tensors[slot] = replace(
+            Stored.of(values), learned=not running, is_buffer=running
+        )
+    tensors["num_batches_tracked"] = Stored.of(torch.tensor(0, device="cpu"))
