@@ -95,6 +95,7 @@ module runs.
 | Slice with a negative step, up to the largest integer | Is empty | Runs to the first element |
 | LabelEncoder with a key of NaN, before version 4 | Finds it | Gives the default |
 | A linear model with `post_transform="PROBIT"` | Is exact | Approximates it |
+| QMoE without `normalize_routing_weights` | Doesn't normalise them, and warns | Does on the CPU |
 | NonZero of a scalar | Has no rows | Has one |
 
 In these, the module follows onnxruntime instead of the standard's text.

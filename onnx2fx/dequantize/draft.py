@@ -20,7 +20,7 @@ _SUFFIX = re.compile(r"_(quant(ized)?|Bnb4|[Qq][248](G\d+)?)$")
 
 def plain_name(name: str) -> str:
     """The name from before a quantiser marked it."""
-    return _SUFFIX.sub("", name) or name
+    return _SUFFIX.sub("", name).replace(".qweight", ".weight") or name
 
 
 class Draft(Definitions):

@@ -22,6 +22,7 @@ from onnx2fx.runtime.packing import gather_quantized, unpack_weight
 
 Rewrite = Callable[[Draft, Node], bool]
 REWRITES: dict[str, Rewrite] = {}
+_QUANTISER_SETTINGS = ("block_size", "accuracy_level")
 
 
 def _rewrites(*ops: str) -> Callable[[Rewrite], Rewrite]:
@@ -277,6 +278,40 @@ def _matmul_bnb4(draft: Draft, node: Node) -> bool:
     return weight is not None and _linear(draft, node, x, weight, "")
 
 
+@_rewrites("QMoE")
+def _experts(draft: Draft, node: Node) -> bool:
+    inputs, attributes = _padded(node, 14), dict(node.attributes)
+    bits = attributes.pop("expert_weight_bits", 4)
+    is_plain = attributes.pop("quant_type", "int") == "int" and not any(
+        node.inputs[14:]
+    )
+    if not is_plain or attributes.pop("weights_prepacked", 0) == 1:
+        return False
+    floats = inputs[:2]
+    for index in range(3):
+        codes, scales, bias = inputs[2 + 3 * index : 5 + 3 * index]
+        own = attributes.pop(f"fc{index + 1}_expert_weight_bits", bits)
+        weight = codes and _of_experts(draft, [codes, scales, inputs[11 + index]], own)
+        if weight is None:
+            return False
+        floats += [weight, bias]
+    kept = {k: v for k, v in attributes.items() if k not in _QUANTISER_SETTINGS}
+    return _float_twin(draft, replace(node, attributes=kept), floats)
+
+
+def _of_experts(draft: Draft, names: list[str], bits: int) -> str | None:
+    codes, scales = draft.constant(names[0]), draft.constant(names[1])
+    if not (codes and scales and codes.numel) or len(codes.shape) != 3:
+        return None
+    if bits not in (2, 4, 8) or (names[2] and len(scales.shape) != 3):
+        return None
+    count, rows, columns = *codes.shape[:2], codes.shape[2] * 8 // bits
+    size = count * rows * columns // max(scales.numel, 1)
+    stacked = count * rows, columns
+    unpack = partial(unpack_weight, shape=stacked, bits=bits, block_size=size)
+    return derived(draft, names, unpack, (count, rows, columns), scales.dtype, bits)
+
+
 @_rewrites("QAttention")
 def _attention(draft: Draft, node: Node) -> bool:
     x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(node, 9)
@@ -299,7 +334,8 @@ def _embed_layer_norm(draft: Draft, node: Node) -> bool:
 
 def _float_twin(draft: Draft, node: Node, inputs: list[str]) -> bool:
     op, name = node.op.removeprefix("Q"), plain_name(node.name)
-    draft.keep(replace(node, name=name, op=op, inputs=inputs))
+    protos = {k: v for k, v in node.attribute_protos.items() if k in node.attributes}
+    draft.keep(replace(node, name=name, op=op, inputs=inputs, attribute_protos=protos))
     return True
 
 

@@ -108,14 +108,21 @@ def group_norm(
     stash_type: int = 1,
     node: Node,
 ) -> Tensor:
-    channels = x.dim_at(1)
-    if num_groups < 1 or (isinstance(channels, int) and channels % num_groups):
-        raise InvalidModelError(f"the channels don't divide into {num_groups} groups")
-    if node.opset < 21 and channels != num_groups:  # one scale and bias per group
+    # Before opset 21, there is one scale and bias for each group.
+    if node.opset < 21 and num_groups > 0 and x.dim_at(1) != num_groups:
         repeats = x.size(1) // num_groups
         scale, bias = (each.repeat_interleave(repeats) for each in (scale, bias))
+    return normalize_groups(x, num_groups, scale, bias, epsilon)
+
+
+def normalize_groups(
+    x: Tensor, count: int, scale: Tensor, bias: Tensor, epsilon: float
+) -> Tensor:
+    channels = x.dim_at(1)
+    if count < 1 or (isinstance(channels, int) and channels % count):
+        raise InvalidModelError(f"the channels don't divide into {count} groups")
     options = settings(eps=(epsilon, _TORCH_EPS))
-    return call(F.group_norm, x, num_groups, scale, bias, **options)
+    return call(F.group_norm, x, count, scale, bias, **options)
 
 
 @op("LayerNormalization", fold=False)

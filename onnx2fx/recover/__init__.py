@@ -17,6 +17,7 @@ from onnx2fx.recover.cache import bundle_cache
 from onnx2fx.recover.cache.edges import place_cache_edges
 from onnx2fx.recover.class_names import name_classes
 from onnx2fx.recover.classes import make_classes
+from onnx2fx.recover.experts import make_expert_layers
 from onnx2fx.recover.growing import lift_growing_joins
 from onnx2fx.recover.instances import make_layers
 from onnx2fx.recover.loops import return_tuples_whole, roll_loops
@@ -45,6 +46,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("read_scopes", read_scopes),
         Pass("settle_ties", settle_ties),
         Pass("make_dynamic_layers", make_dynamic_layers),
+        Pass("make_expert_layers", make_expert_layers),
         Pass("make_affines", make_affines),
         Pass("make_transposed_linears", make_transposed_linears),
         Pass("make_layers", make_layers),

@@ -93,6 +93,9 @@ _NAMES: dict[str, AxisRule] = {
     """: layers.matmul,
     "linear": layers.linear,
     "arithmetic.grouped_matmul": lambda x, _, groups: per_sample(rank=3)(x, groups),
+    "experts.expert_linear experts.packed_expert_linear": lambda x, chosen, *_, **__: (
+        per_sample(rank=3)(x, chosen)
+    ),
     "nll_loss losses.weighted_nll_loss": layers.loss,
     "einsum arithmetic.einsum_of_integers": layers.einsum,
     "layer_norm rms_norm": layers.trailing_norm,
@@ -146,6 +149,7 @@ _NAMES: dict[str, AxisRule] = {
     "attention.padding_bias": lambda mask, key, **_: measuring(
         per_sample(rank=4)(mask), key
     ),
+    "delta_rule.gated_delta_rule": lambda *args, **_: (per_sample(rank=4)(*args),) * 2,
     "attention.linear_attention": layers.linear_attention,
 }
 _TRAITS: dict[Trait, AxisRule] = {

@@ -7,13 +7,17 @@ import torch.nn.functional as F
 
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from onnx2fx.ir import dims
+from onnx2fx.ir.info import Info
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops.attention import recurrent_attention
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.convolution import causal_conv
 from onnx2fx.ops.microsoft import DOMAIN, refuse
 from onnx2fx.ops.normalization import rms_norm
+from onnx2fx.ops.quantization import given
 from onnx2fx.ops.registry import op
+from onnx2fx.ops.windows import settings
+from onnx2fx.runtime.delta_rule import gated_delta_rule
 
 _GATES: dict[str, Any] = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}
 
@@ -72,9 +76,43 @@ def linear_attention(
         raise InvalidModelError("the numbers of heads don't fit each other")
     # Values may share a key head. A key is as large as a query.
     key_heads = key.size(-1) // (query.size(-1) // q_num_heads)
-    heads = q_num_heads, key_heads, kv_num_heads
+    counts = q_num_heads, key_heads, kv_num_heads
+    if update_rule == "gated_delta" and decay is not None and beta is not None:
+        fades_by_head = decay.dim_at(-1) == kv_num_heads
+        if fades_by_head and _share_values(counts, query, key, value):
+            return _delta_rule([query, key, value], counts, decay, beta, state, scale)
     operands = query, key, value, state, decay, beta
-    return recurrent_attention(*operands, heads, update_rule, scale)[:2]
+    return recurrent_attention(*operands, counts, update_rule, scale)[:2]
+
+
+def _share_values(counts: tuple[int, Any, int], *tensors: Tensor) -> bool:
+    """Whether all sizes are known, and each value head has one query and one key."""
+    widths = dims.static(tuple(sizes_of(x, 3)[2] for x in tensors))
+    if not widths or not all(isinstance(count, int) and count for count in counts):
+        return False
+    return not any(w % n or counts[2] % n for w, n in zip(widths, counts, strict=True))
+
+
+def _delta_rule(
+    tensors: list[Tensor],
+    counts: tuple[int, ...],
+    decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    scale: float,
+) -> list[Tensor]:
+    """The usual case, in chunks: a step for each token is slow, and large to train."""
+    sizes = [x.size(-1) // count for x, count in zip(tensors, counts, strict=True)]
+    batch, tokens, _ = sizes_of(tensors[2], 3)
+    q, k, v = (
+        x.unflatten(-1, (count, -1)).typed(x.dtype, (batch, tokens, count, size))
+        for x, count, size in zip(tensors, counts, sizes, strict=True)
+    )
+    options = settings(scale=(scale or sizes[0] ** -0.5, 1.0))
+    result = call(gated_delta_rule, *given(q, k, v, decay, beta, state), **options)
+    last = Info((v if state is None else state).dtype, (batch, counts[2], *sizes[1:]))
+    y, state = result.typed(parts=(Info(v.dtype, v.shape), last)).unpack(2)
+    return [y.flatten(2), state.named("state")]
 
 
 @op("LinearAttentionGate", domain=DOMAIN, fold=False)

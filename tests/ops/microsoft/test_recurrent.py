@@ -5,7 +5,7 @@ import torch
 import onnx2fx
 from onnx2fx.errors import InvalidModelError, UnsupportedError
 from tests.ops.quantized_support import check_microsoft, microsoft, parameters
-from tests.support import check, randn
+from tests.support import arguments, assert_same, check, code_of, randn, run_onnxruntime
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_causal_convolution_with_channels_last(channels):
     check_microsoft("CausalConvWithState", *inputs, outputs=2, channels_last=1)
 
 
-def recurrence(rule, heads, tokens=3, per_key=False):
+def recurrence(rule, heads, tokens=3, per_key=False, shapes="symbolic"):
     queries, keys, values = heads
     inputs = [randn(2, tokens, queries * 4), randn(2, tokens, keys * 4, seed=1) / 3]
     inputs += [randn(2, tokens, values * 6), randn(2, values, 4, 6)]
@@ -37,9 +37,7 @@ def recurrence(rule, heads, tokens=3, per_key=False):
     inputs.append(decay if "gated" in rule else None)
     inputs.append(np.abs(randn(2, tokens, values)) / 3 if "delta" in rule else None)
     settings = {"q_num_heads": queries, "kv_num_heads": values, "update_rule": rule}
-    return microsoft(
-        "LinearAttention", *inputs, outputs=2, shapes="symbolic", **settings
-    )
+    return microsoft("LinearAttention", *inputs, outputs=2, shapes=shapes, **settings)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +51,29 @@ def recurrence(rule, heads, tokens=3, per_key=False):
 )
 def test_linear_attention(rule, heads, per_key):
     check(*recurrence(rule, heads, per_key=per_key))
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(1, (2, 2, 2)), (150, (2, 2, 4))])
+def test_the_delta_rule_in_chunks(tokens, heads):
+    model, feeds = recurrence("gated_delta", heads, tokens, shapes="static")
+    feeds["x4"] = feeds["x4"] / 20  # so that a state outlasts its chunk
+    feeds["x4"][0, ::7] = -3000  # a difference of running sums would lose the others
+    check(model, feeds)
+    assert "gated_delta_rule(" in code_of(model)
+
+
+def test_the_chunks_compile_whole_and_have_the_steps_gradients():
+    gradients = []
+    for shapes in ("symbolic", "static"):
+        model, feeds = recurrence("gated_delta", (2, 2, 4), 70, shapes=shapes)
+        module = onnx2fx.load(model)
+        if shapes == "static":
+            module = torch.compile(module, fullgraph=True, backend="eager")
+        inputs = [each.requires_grad_() for each in arguments(model, feeds)]
+        y, state = module(*inputs)
+        assert_same((y.detach(), state.detach()), run_onnxruntime(model, feeds))
+        gradients.append(torch.autograd.grad(y.sin().sum() + state.sum(), inputs))
+    assert_same(*gradients)
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
