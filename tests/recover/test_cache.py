@@ -290,6 +290,73 @@ def test_which_numbered_inputs_are_state(inputs, outputs, is_state):
             module(x, after=after)
 
 
+ODD_GRAPHS = {
+    "passed_through": "n0 = Add(x, state0) n1 = Identity(state1) y = Mul(n0, state1)",
+    "unread": "n0 = Add(x, state0) n1 = Tanh(n0) y = Neg(n1)",
+    "one_value_twice": """h = Add(x, state0) n0 = Add(h, state1)
+        n1 = Identity(n0) y = Identity(n0)""",
+    "only_measured": """s = Shape(state0) n0 = ConstantOfShape(s)
+        n1 = Add(n0, state1) y = Add(x, n1)""",
+    "combined_first": "n0 = Sub(state0, state1) n1 = Add(x, n0) y = Tanh(n1)",
+    "in_a_branch": """t = ReduceSum<keepdims=0>(x) z = Constant<value_float=0.0>()
+        c = Greater(t, z)
+        n0, n1 = If(c) <
+            then_branch = a () => (p, q) { p = Add(x, state0) q = Sub(x, state1) },
+            else_branch = b () => (r, s) { r = Neg(x) s = Mul(x, state0) }>
+        y = Add(n0, n1)""",
+}
+
+
+@pytest.mark.parametrize("name", ODD_GRAPHS)
+def test_state_that_is_used_oddly(name):
+    model = parse(
+        f"""g (float[N, 2] x, float[N, 2] state0, float[N, 2] state1)
+        => (float[N, 2] n0, float[N, 2] n1, float[N, 2] y) {{ {ODD_GRAPHS[name]} }}"""
+    )
+    x, zeros = randn(3, 2), np.zeros((3, 2), np.float32)
+    states = {"state0": randn(3, 2, seed=1), "state1": randn(3, 2, seed=2)}
+    module = check(model, {"x": x, **states}, {"x": -x, **states})
+    wanted = run_onnxruntime(model, {"x": x, "state0": zeros, "state1": zeros})
+    assert_same(module(torch.tensor(x)), wanted)
+
+
+def test_state_whose_size_no_input_tells_is_required():
+    model = parse(
+        """g (float[N, 2] x, float[M, 2] state0, float[M, 2] state1)
+        => (float[M, 2] n0, float[M, 2] n1, float[N, 2] y) {
+            n0 = Tanh(state0) n1 = Mul(n0, state1) y = Neg(x)
+        }"""
+    )
+    feeds = {"x": randn(3, 2), "state0": randn(4, 2), "state1": randn(4, 2, seed=1)}
+    with pytest.raises(TypeError, match="the cache is required"):
+        check(model, feeds)(torch.ones(3, 2))
+
+
+def test_an_optional_input_after_the_state_keeps_its_place():
+    model = parse(
+        """g (float[2] state0, float[2] state1, optional(float[2]) x)
+        => (float[2] new0, float[2] new1, bool y) {
+            new0 = Tanh(state0) new1 = Mul(new0, state1) y = OptionalHasElement(x)
+        }"""
+    )
+    ones = torch.ones(2)
+    assert not onnx2fx.load(model)(ones, ones, x=None)[2]
+
+
+def test_one_output_stays_a_tensor():
+    model = parse(
+        "g (float[2] x, float[2] past0) => (present0) { present0 = Add(x, past0) }"
+    )
+    assert onnx2fx.load(model)(torch.ones(2), torch.ones(2)).tolist() == [2, 2]
+
+
+def test_it_exports_with_and_without_a_cache():
+    net, module = converted("in_the_middle")
+    for past, inputs in [(2, net.feeds(2)), (0, without_cache(net.feeds(0)))]:
+        program = torch.export.export(module, tuple(inputs.values()))
+        assert_agrees(program.module()(*inputs.values()), net, net.feeds(past))
+
+
 def test_an_input_with_a_default_beside_a_cache():
     body = "z = Mul(new1, after) \n y = Mul(z, scale)"
     model = stream("state0 state1", "new0 new1", body, scale=np.float32([2, 3]))

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+import re
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,14 @@ from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
 from onnx2fx.passes.edit import erase_unused
 from onnx2fx.recover.cache.bundles import Opened, add_call
-from onnx2fx.recover.cache.ports import successors
 from onnx2fx.recover.dataflow import depth_first
 from onnx2fx.recover.loop_nodes import add, add_branches
 
 Size = int | tuple[fx.Node, int]  # a number, or an axis of a tensor
-Edit = Callable[[], None]
+Edit = partial[None]
+
+
+_PAST = re.compile(r"past|cached?_?(seq|len)|history", re.IGNORECASE)
 
 
 class _NoDefault(Exception):
@@ -39,31 +41,31 @@ def allow_empty(program: Program, opened: list[Opened]) -> bool:
         edits = [edit for each in opened for edit in _edits(each, growing)]
     except _NoDefault:
         return False
-    for edit in edits:
+    # Concatenations come last, since the others may read a size from one.
+    for edit in sorted(edits, key=lambda edit: edit.func is _extend_if_given):
         edit()
+    erase_unused(read for each in opened for read in each.reads.values())
     return True
 
 
 def _growing_axes(program: Program) -> dict[Slot, int | None]:
     assert program.cache and program.cache.inputs
     layout = program.cache.inputs
-    inputs, renewed = program.root.calls[0].inputs, successors(program)
-    others = inputs[: layout.start] + inputs[layout.stop :]
-    shared = {_key(dim) for node in others for dim in info(node).shape or ()}
+    inputs = program.root.calls[0].inputs
     axes: dict[Slot, int | None] = {}
     nodes = dict(zip(layout.slots, inputs[layout.start :], strict=False))
-    for position, (slot, node) in enumerate(nodes.items(), layout.start):
+    for slot, node in nodes.items():
         shape = info(node).shape or ()
         free = [axis for axis, dim in enumerate(shape) if isinstance(dim, Sym)]
-        own = [axis for axis in free if _key(shape[axis]) not in shared]
-        labels = program.model.graph.outputs[renewed[position]].type.tensor_type.shape
-        kept = {dim.dim_param for dim in labels.dim}
         joined = [
             a for a in map(_joined_axis, map(_after_cast, node.users)) if a in free
         ]
-        # The first axis is the batch, unless it is seen to grow.
-        renamed = [a for a in own if a and _key(shape[a]) not in kept]
-        axes[slot] = next(iter(joined or renamed[: len(renamed) == 1]), None)
+        named = [
+            a
+            for a, dim in enumerate(shape)
+            if _PAST.search(getattr(dim, "name", None) or "")
+        ]
+        axes[slot] = next(iter(joined or named), None)
     # The encoder's keys are as long as its output, but start empty like the decoder's.
     for (layer, place), node in nodes.items():
         axis, shape = axes[layer, 0], info(node).shape or ()
@@ -75,7 +77,7 @@ def _growing_axes(program: Program) -> dict[Slot, int | None]:
 
 def _key(dim: Dim) -> object:
     """Sizes that are declared under one name are equal."""
-    return dim.name or dim if isinstance(dim, Sym) else dim
+    return dim.name if isinstance(dim, Sym) and dim.name not in (None, "None") else dim
 
 
 def _joined_axis(node: fx.Node) -> int | None:
@@ -109,7 +111,7 @@ def _edits(opened: Opened, growing: dict[Slot, int | None]) -> list[Edit]:
             edits.append(partial(_read_part, read, users, sizes))
     if joins:
         edits.append(partial(_extend_if_given, joins))
-    return [*edits, partial(erase_unused, opened.reads.values())]
+    return edits
 
 
 def _extends(user: fx.Node, read: fx.Node, axis: int | None) -> bool:
@@ -157,9 +159,14 @@ def _size(read: fx.Node, axis: int, growing: int | None, user: fx.Node) -> Size:
         for other, dim in enumerate(info(node).shape or ()):
             if _key(dim) == _key(shape[axis]):
                 return node, other
-    if _joined_axis(user) not in (None, axis):
+    if _joined_axis(user) not in (None, axis) or op_name(user) == "add":
         for node in filter(tensors.__contains__, user.all_input_nodes):
-            return node, axis
+            if (
+                (beside := info(node).shape)
+                and len(beside) == len(shape)
+                and beside[axis] != 1
+            ):
+                return node, axis
     raise _NoDefault
 
 
@@ -168,6 +175,8 @@ def _is_part(node: fx.Node) -> bool:
         return (
             any(user.target is cache.grouped for user in node.users) or not node.users
         )
+    if has(node, Trait.CAST):
+        return _is_part(node.all_input_nodes[0])
     return op_name(node) == "getitem" and info(node.all_input_nodes[0]) == cache.CACHE
 
 

@@ -18,6 +18,7 @@ from onnx2fx.ir.program import Program
 
 _NUMBER = re.compile(r"(?<!\d)(0|[1-9]\d{0,2})(?!\d)")
 _CACHE = r"past|present|caches?|cached|kv"
+_KEYS = r"k|v|keys?|values?"
 _STATE = (
     rf"{_CACHE}|states?|mems?|memory|buf|buffers?|history|carry|hidden|cell|h|c|new|next"
     r"|prev|previous"
@@ -39,19 +40,35 @@ class Series:
 
 
 def find_cache(program: Program) -> CachePorts | None:
+    if len(program.model.graph.outputs) < 2:  # one alone isn't returned in a tuple
+        return None
     inputs, outputs = _all_series(program)
     pairs = _pairs(inputs, outputs)
-    stems = [_stem(series) for series in pairs]
-    # A part that is only read, such as the encoder's keys, shares the others' stem.
-    given = [s for s in inputs if s in pairs or _stem(s) in filter(None, stems)]
-    taken = _layout(given) or _layout(pairs)
-    if taken and len(taken.slots) < len(program.model.graph.inputs):
-        stems = [_stem(series) for series in pairs.values()]
-        made = [s for s in outputs if s in pairs.values() or _stem(s) in stems]
-        if returned := _layout(made) or _layout(pairs.values()):
-            return CachePorts(taken, returned)
+    taken = _layout(_with_kin(inputs, [*pairs])) or _layout(pairs)
+    renewed = [*pairs.values()]
+    returned = _layout(_with_kin(outputs, renewed)) or _layout(renewed)
+    if taken and returned and _can_be_starred(program, taken):
+        return CachePorts(taken, returned)
     returned = _layout(series for series in outputs if series.mentions(_CACHE))
-    return CachePorts(None, returned) if returned else None
+    return CachePorts(None, returned) if returned and len(returned.slots) > 1 else None
+
+
+def _with_kin(series: list[Series], state: list[Series]) -> list[Series]:
+    """`state`, and parts that are only read or only given, like an encoder's keys."""
+    stems, layers = {_stem(each) for each in state}, {each.layers for each in state}
+    return [
+        each
+        for each in series
+        if each in state
+        or (each.layers in layers and (_stem(each) in stems or each.mentions(_KEYS)))
+    ]
+
+
+def _can_be_starred(program: Program, cache: Layout) -> bool:
+    """Some input must remain. After the cache, None stands for one that is missing."""
+    inputs = placeholders(program.graph)[: len(program.model.graph.inputs)]
+    later = (info(node).containers for node in inputs[cache.stop :])
+    return len(cache.slots) < len(inputs) and not any("optional" in c for c in later)
 
 
 def is_all_state(program: Program, ports: CachePorts) -> bool:
@@ -59,14 +76,6 @@ def is_all_state(program: Program, ports: CachePorts) -> bool:
     assert ports.inputs
     renewed = {series.pattern for series in _pairs(*_all_series(program))}
     return renewed.issuperset(ports.inputs.parts)
-
-
-def successors(program: Program) -> dict[int, int]:
-    """For each input that is state, the position of the output that renews it."""
-    pairs = _pairs(*_all_series(program)).items()
-    return {
-        i: o for a, b in pairs for i, o in zip(a.positions, b.positions, strict=True)
-    }
 
 
 def _all_series(program: Program) -> tuple[list[Series], list[Series]]:
