@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from onnx2fx.errors import OutputError
 from onnx2fx.output.paths import weights_beside
 
 
@@ -18,20 +19,42 @@ class Stage:
         self.final_module, self.final_weights = module_path, weights_beside(module_path)
         self.module = hidden(self.final_module, "partial")
         self.weights = hidden(self.final_weights, "partial")
+        self.old = hidden(self.final_module, "old")
         self.lock = hidden(module_path, "lock")
 
     def commit(self) -> None:
-        """The module goes first and comes last: weights alone can't be run."""
-        self.final_module.unlink(missing_ok=True)
         # Python trusts bytecode if the source has the same size and second.
         with suppress(OSError):
             os.unlink(importlib.util.cache_from_source(self.final_module))
-        self.weights.replace(self.final_weights)
-        self.module.replace(self.final_module)
+        new = {self.final_weights: self.weights, self.final_module: self.module}
+        put_in_place(new, self.old)
 
     def clear(self) -> None:
-        self.module.unlink(missing_ok=True)
-        self.weights.unlink(missing_ok=True)
+        for path in (self.module, self.weights, self.old):
+            path.unlink(missing_ok=True)
+
+
+def put_in_place(new: Mapping[Path, Path], aside: Path) -> None:
+    """Give each final path its new file. The last one reads the others.
+
+    It goes first and comes last, so that it never meets data that isn't its own.
+    """
+    *data, reader = new
+    if set_aside := bool(data) and os.path.lexists(reader):
+        reader.replace(aside)
+    for path in new:
+        try:
+            new[path].replace(path)
+        except OSError as error:
+            if set_aside and path == data[0]:  # so far, nothing else has changed
+                aside.replace(reader)
+            if isinstance(error, PermissionError) and path.exists():
+                raise OutputError(
+                    f"can't replace {path}, most likely because it is in use: Windows "
+                    "holds on to a file while a loaded model maps it; end that "
+                    "program, or write elsewhere"
+                ) from error
+            raise
 
 
 @contextmanager
@@ -67,7 +90,7 @@ def staged(module_path: Path, wait: bool = True) -> Iterator[Stage]:
 def clean_up(module_path: Path) -> None:
     """Delete what a killed process left behind, unless one is at work there."""
     stage = Stage(module_path)
-    if any(map(os.path.lexists, (stage.lock, stage.module, stage.weights))):
+    if any(map(os.path.lexists, (stage.lock, stage.module, stage.weights, stage.old))):
         with suppress(OSError), staged(module_path, wait=False):
             pass
 

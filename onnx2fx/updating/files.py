@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto as T
 
 from onnx2fx.errors import OutputError, UnsupportedError
-from onnx2fx.output.staging import hidden, locked
+from onnx2fx.output.staging import hidden, locked, put_in_place
 from onnx2fx.reader.extent import Extent
 from onnx2fx.reader.recipes import Source
 from onnx2fx.reader.tensors import byte_count
@@ -90,12 +90,9 @@ class Files:
             ) from error
 
     def _commit(self) -> None:
-        """The model goes first and comes last, so that it never meets other data."""
         self.check_outputs()
-        if self.data:
-            self.out.unlink(missing_ok=True)
-        for path in (*self.data, self.out):
-            (self.folder / path.name).replace(path)
+        new = {path: self.folder / path.name for path in (*self.data, self.out)}
+        put_in_place(new, self.folder / f"{self.out.name}.old")
 
     def allot(self, tensor: T, length: int) -> Extent:
         """Room for the data of a tensor that is on disk."""

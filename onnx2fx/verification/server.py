@@ -5,12 +5,13 @@ runs it. A reply is an error's text, or a count and then that many values.
 """
 
 import ctypes
+import importlib
 import os
 import pickle
 import queue
-import sys
 import threading
-from typing import Any
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,8 +28,14 @@ _RAW = {
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # onnxruntime prints some of its errors
+    # On Windows, loading a library deadlocks while another thread waits on stdin.
+    pipe = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    disable_telemetry()
+    with suppress(Exception):  # `_load` meets the error again, and reports it
+        importlib.import_module("onnxruntime")
     requests = queue.SimpleQueue[Any]()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
     session = None
     while True:
         values: list[Any] = []
@@ -45,11 +52,11 @@ def main() -> None:
         replies.flush()
 
 
-def _listen(requests: queue.SimpleQueue[Any]) -> None:
+def _listen(pipe: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
     """Ends the process when its parent is gone, even in an endless Loop."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     finally:
         os._exit(1)
 
@@ -60,7 +67,6 @@ def disable_telemetry() -> None:
 
 
 def _load(model: bytes, folder: str | None, threads: int) -> Any:
-    disable_telemetry()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
