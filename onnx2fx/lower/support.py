@@ -94,6 +94,11 @@ def check_support(model: Model) -> list[str]:
         listing = "".join(f"\n  {entry}" for entry in missing)
         raise UnsupportedError(f"the model uses unsupported operators:{listing}")
     opset, newest = model.opsets.get("", 0), registry.NEWEST_OPSET
+    if onnx.defs.onnx_opset_version() < opset <= newest:
+        return [
+            f"opset {opset} is newer than onnx {onnx.__version__} knows, so nodes are "
+            "held to older definitions; upgrade onnx, or check with `onnx2fx verify`"
+        ]
     if opset <= newest:
         return []
     advice = f"lowered as in opset {newest}; check the result with `onnx2fx verify`"

@@ -9,15 +9,23 @@ from onnx2fx.ir.evaluate import evaluate
 from onnx2fx.ir.values import Tensor, Value, call
 from onnx2fx.ops import host
 from onnx2fx.ops.registry import op
-from onnx2fx.reader.dtypes import NARROW, ONNX_TYPES, bit_width, torch_dtype
+from onnx2fx.reader.dtypes import (
+    FLOAT6E2M3,
+    FLOAT6E3M2,
+    NARROW,
+    ONNX_TYPES,
+    POWER_OF_TWO,
+    bit_width,
+    torch_dtype,
+)
 from onnx2fx.reader.stored import Stored
 from onnx2fx.runtime import casts
 
 # The bits of the exponent and of the mantissa.
 _MINIFLOATS: dict[int, tuple[int, int]] = {
     T.FLOAT4E2M1: (2, 1),
-    T.FLOAT6E2M3: (2, 3),
-    T.FLOAT6E3M2: (3, 2),
+    FLOAT6E2M3: (2, 3),
+    FLOAT6E3M2: (3, 2),
 }
 
 
@@ -94,7 +102,7 @@ def _wide_float(x: Tensor) -> Tensor:
 def _to_float8(
     x: Tensor, dtype: torch.dtype, saturate: bool, round_mode: str
 ) -> Tensor:
-    if dtype == torch.float8_e8m0fnu:
+    if dtype == POWER_OF_TWO:
         if round_mode not in ("up", "down", "nearest"):
             raise InvalidModelError(f"round_mode can't be {round_mode!r}")
         return call(casts.to_power_of_two, x, round_mode, saturate=saturate)

@@ -6,6 +6,10 @@ from onnx import TensorProto as T
 
 from onnx2fx.errors import UnsupportedError
 
+# The standard's numbers, for types that older releases of onnx have no name for.
+FLOAT8E8M0, UINT2, INT2, FLOAT6E2M3, FLOAT6E3M2 = range(24, 29)
+POWER_OF_TWO: torch.dtype | None = getattr(torch, "float8_e8m0fnu", None)  # from 2.7
+
 NATIVE: dict[int, torch.dtype] = {
     T.FLOAT: torch.float32,
     T.DOUBLE: torch.float64,
@@ -26,18 +30,18 @@ NATIVE: dict[int, torch.dtype] = {
     T.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz,
     T.FLOAT8E5M2: torch.float8_e5m2,
     T.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
-    T.FLOAT8E8M0: torch.float8_e8m0fnu,
+    **({FLOAT8E8M0: POWER_OF_TWO} if POWER_OF_TWO else {}),
 }
 
 # Types that torch can't compute with: their width in bits, and what holds them.
 NARROW: dict[int, tuple[int, torch.dtype]] = {
     T.INT4: (4, torch.int8),
-    T.INT2: (2, torch.int8),
+    INT2: (2, torch.int8),
     T.UINT4: (4, torch.uint8),
-    T.UINT2: (2, torch.uint8),
+    UINT2: (2, torch.uint8),
     T.FLOAT4E2M1: (4, torch.float32),
-    T.FLOAT6E2M3: (6, torch.float32),
-    T.FLOAT6E3M2: (6, torch.float32),
+    FLOAT6E2M3: (6, torch.float32),
+    FLOAT6E3M2: (6, torch.float32),
 }
 
 ONNX_TYPES = {dtype: elem_type for elem_type, dtype in NATIVE.items()}

@@ -12,7 +12,9 @@ from onnx2fx.runtime.quantized_layers import hold_integers, window_of
 from onnx2fx.runtime.recording import is_recording
 
 # Without these instructions, torch's private int8 product is slower than floats.
-HAS_VNNI = torch.cpu.get_capabilities().get("avx512_vnni", False)
+HAS_VNNI = torch.__version__ >= "2.13" and torch.cpu.get_capabilities().get(
+    "avx512_vnni"
+)
 
 
 class DynamicLinear(nn.Linear):
