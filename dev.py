@@ -2,6 +2,7 @@
 
     python dev.py example        convert a small model, run it, and compare
     python dev.py finetune       fine-tune a converted MiniLM; see docs/training.md
+    python dev.py round-trip     a new head, trained and put back into its ONNX file
     python dev.py test [ARG...]  the tests; arguments go to pytest
     python dev.py lint           ruff on all code, mypy on the source
     python dev.py wheel          install a built wheel elsewhere, and use it there
@@ -29,6 +30,8 @@ def commands(task: str, arguments: list[str]) -> list[list[str]]:
             return [["examples/quickstart.py", *arguments]]
         case "finetune":
             return [["examples/finetune.py", *arguments]]
+        case "round-trip":
+            return [["examples/round_trip.py", *arguments]]
         case "test":
             return [["-m", "pytest", *(arguments or ["-n", "auto", "-q"])]]
         case "lint":

@@ -1,5 +1,6 @@
 """Runs the new file under onnxruntime, beside the module with its trained weights."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -27,8 +28,10 @@ def compare(
     sizes: Mapping[str, int],
 ) -> Report:
     def build(imported: ModuleType) -> nn.Module:
+        keywords = inspect.signature(imported.Model).parameters  # an older one has none
+        known = {name: size for name, size in sizes.items() if name in keywords}
         with torch.device("meta"):
-            built: nn.Module = imported.Model(**sizes)
+            built: nn.Module = imported.Model(**known)
         _assign(built, state)
         return built.eval()
 

@@ -9,6 +9,7 @@ import torch
 
 from onnx2fx.errors import UnsupportedError
 from onnx2fx.ir.dims import Dim
+from onnx2fx.ir.formulas import sizes_of
 from onnx2fx.pipeline import Translation
 from onnx2fx.reader.model import Model
 from onnx2fx.reader.recipes import Cast, Permute, Recipe, Reshape, Source
@@ -33,8 +34,11 @@ def resize(claims: Sequence[Claim], translation: Translation) -> Change | None:
     found = [c for c in claims if c.trained.shape != c.recipe.shape]
     if not found:
         return None
-    sizes = _keywords(claims, translation)
-    pairs: set[tuple[int, int]] = set()
+    told = sizes_of(translation.shapes, {c.key: c.trained.shape for c in claims})
+    sizes = {
+        name: size for name, size in told.items() if size != translation.sizes[name]
+    }
+    pairs = {(translation.sizes[name], size) for name, size in sizes.items()}
     for claim in found:
         old, new = claim.recipe.shape, claim.trained.shape
         try:
@@ -48,10 +52,6 @@ def resize(claims: Sequence[Claim], translation: Translation) -> Change | None:
                 "keep its size, or export the module with torch.onnx.export",
             ) from error
     return Change(found, sizes, pairs)
-
-
-def _keywords(claims: Sequence[Claim], translation: Translation) -> dict[str, int]:
-    return {}
 
 
 def _resized(

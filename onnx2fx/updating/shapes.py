@@ -4,12 +4,12 @@ The model is lowered before and after, and each node's operands are compared.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import onnx
 
-from onnx2fx.errors import Error
+from onnx2fx.errors import Error, UnsupportedError
 from onnx2fx.ir import dims
 from onnx2fx.ir.coerce import as_host
 from onnx2fx.ir.dims import Dim
@@ -18,8 +18,9 @@ from onnx2fx.ir.values import Host, info_of
 from onnx2fx.lower import lower
 from onnx2fx.lower.standard import Inputs
 from onnx2fx.options import Options
-from onnx2fx.reader.model import Node
+from onnx2fx.reader.model import Graph, Node
 from onnx2fx.reader.trim import names
+from onnx2fx.updating import labels
 from onnx2fx.updating.claims import tag
 from onnx2fx.updating.document import Document
 from onnx2fx.updating.files import Files
@@ -28,6 +29,8 @@ from onnx2fx.updating.resizing import Change, regrouped
 
 Items = dict[int, int]  # new numbers, by their positions in a list
 
+# The operand that holds sizes, and the attribute that does so in older opsets.
+_LISTS = {"Reshape": (1, "shape"), "Split": (1, "split"), "Slice": (2, "ends")}
 _CARRIERS = ("Identity", "Cast", "Unsqueeze", "Squeeze", "Reshape")
 
 
@@ -35,7 +38,7 @@ class Before:
     """The source, lowered: whole if that is possible, and else as it was converted."""
 
     def __init__(self, document: Document, options: Options) -> None:
-        self.options = Options(fix={}, cut=())
+        self.options = Options()
         try:
             steps = lower(document.read(self.options)).steps
         except Error:
@@ -49,99 +52,101 @@ def follow(before: Before, change: Change, files: Files) -> list[str]:
     document, claim = files.document, change.claims[0]
     if "in_channels" in change.sizes:
         _set_channels(document.proto.graph, change)
-    _declare(document.proto.graph, {t.name: (None, t.dims) for t in document.tensors()})
     model = document.read(before.options)
-    follower = _Follower(before, change, document, Readers(model.graph))
-    advice = "keep its size, or export the module with torch.onnx.export"
+    follower = _Follower(before, change, files, Readers(model.graph))
     try:
-        steps = lower(model, adapt=follower.adapt).steps
+        changed = dict(follower.results(lower(model, adapt=follower.adapt).steps))
+        if before.options.cut:
+            _check_dropped(document, model.graph, changed)
     except Error as error:
-        reason = f"more than weights and shapes depend on its size ({error})"
-        raise claim.refusal(reason, advice) from error
-    changed = dict(follower.results(steps))
-    if before.options.cut and (later := _beyond_cut(document, model.graph, changed)):
-        reason = f"its size reaches {later!r}, past the cut, where it can't be followed"
-        raise claim.refusal(reason, advice)
+        raise claim.refusal(
+            f"its new shape, {list(claim.trained.shape)}, doesn't fit {error}",
+            "keep its size, or export the module with torch.onnx.export",
+        ) from error
+    follower.write()
     _declare(document.proto.graph, changed)
-    follower.write(files)
+    _declare(document.proto.graph, {t.name: (None, t.dims) for t in document.tensors()})
     return [f"tensor {claim.key!r} has a new size"] * follower.has_edited
 
 
 class _Follower:
     def __init__(
-        self, before: Before, change: Change, document: Document, readers: Readers
+        self, before: Before, change: Change, files: Files, readers: Readers
     ) -> None:
-        self.before, self.pairs = before, set(change.pairs)
-        self.document, self.readers = document, readers
+        self.before, self.pairs, self.readers = before, change.pairs, readers
+        self.files, self.document = files, files.document
         self.edits: defaultdict[Operand, Items] = defaultdict(dict)
         self.has_edited = False
         self._operands: dict[Node, Inputs] = {}
 
     def adapt(self, node: Node, inputs: Inputs) -> Inputs:
+        """Called before each node is lowered."""
         self._operands[node] = inputs
         step = self.before.steps.get(_identity(self.document, node))
-        if not step or node.domain or node.op not in ("Reshape", "Split", "Slice"):
+        if not step or not inputs:
             return inputs
+        scores = len(node.attributes.get("intercepts", ()))
+        if node.op == "LinearClassifier" and scores > 1:
+            labels.relist(node, scores, self.files)
         old, new = _shape(step.inputs[0]), _shape(inputs[0])
-        if len(old) != len(new) or not _differences(old, new):
+        if len(old) != len(new) or not (sizes := _differences(old, new)):
             return inputs
-        slot, name = (
-            (2, "ends")
-            if node.op == "Slice"
-            else (1, node.op.replace("Re", "").lower())
-        )
-        given = _numbers(node, inputs, slot, name)
+        axis = node.attributes.get("axis", 0) % len(old)
+        was = old[axis]
+        if node.op == "ZipMap" and len(old) - 1 in sizes:
+            labels.relist(node, sizes[len(old) - 1], self.files)
+        elif node.op == "ArgMax" and axis in sizes and isinstance(was, int):
+            labels.retable(node, was, sizes[axis], self.readers, self.files)
+        if node.domain or node.op not in _LISTS:
+            return inputs
+        given = _numbers(node, inputs, *_LISTS[node.op])
         if node.op == "Reshape":
             literal = [i for i, n in enumerate(given) if isinstance(n, int) and n > 0]
-            sizes = regrouped(old, new, _shape(step.outputs[0]), self.pairs, literal)
-            items = {axis: n for axis, n in sizes.items() if axis in literal}
+            found = regrouped(old, new, _shape(step.outputs[0]), self.pairs, literal)
+            items = {index: n for index, n in found.items() if index in literal}
         elif node.op == "Split":
-            axis = node.attributes.get("axis", 0)
-            items = self._parts(given, old[axis], new[axis])
+            items = self._parts(given, sizes[axis]) if axis in sizes else {}
         else:
             axes = _numbers(node, inputs, 3, "axes") or range(len(given))
-            items = {
-                index: size
-                for index, (axis, end) in enumerate(zip(axes, given, strict=False))
-                if isinstance(end, int)
-                and isinstance(size := new[axis], int)
-                and isinstance(was := old[axis], int)
-                and was != size
-                and was <= end < 10**9
-            }
+            items = _ends(given, [each % len(old) for each in axes], old, sizes)
         items = {index: n for index, n in items.items() if given[index] != n}
-        if not items:
-            return inputs
+        return self._with_items(node, inputs, given, items) if items else inputs
+
+    def _parts(self, given: list[Any], total: int) -> Items:
+        """The part that changes is one whose size is known to, or else the last."""
+        if not given or not all(isinstance(n, int) for n in given):
+            return {}
+        step = total - sum(given)
+        known, index = max(
+            ((n, n + step) in self.pairs, i) for i, n in enumerate(given)
+        )
+        if not known and len(set(given)) == 1 and total % len(given) == 0:
+            return dict.fromkeys(range(len(given)), total // len(given))
+        return {index: given[index] + step}
+
+    def _with_items(
+        self, node: Node, inputs: Inputs, given: list[Any], items: Items
+    ) -> Inputs:
         self.has_edited, numbers = True, [items.get(i, n) for i, n in enumerate(given)]
-        if name in node.attributes:
+        slot, name = _LISTS[node.op]
+        if name in node.attributes and (proto := self.document.node(node)):
             node.attributes[name] = tuple(numbers)
-            proto = self.document.node(node)
-            assert proto
-            next(a for a in proto.attribute if a.name == name).ints[:] = numbers
+            next(each for each in proto.attribute if each.name == name).ints[:] = (
+                numbers
+            )
             return inputs
         for index, number in items.items():
             self._edit((node, slot), index, number)
         return [*inputs[:slot], Host.of(numbers), *inputs[slot + 1 :]]
-
-    def _parts(self, given: list[Any], was: Dim, now: Dim) -> Items:
-        """The part that changes is one whose size is known to, or else the last."""
-        if not all(isinstance(n, int) for n in (was, now, *given)):
-            return {}
-        assert isinstance(now, int)
-        if not given or not (step := now - sum(given)):
-            return {}
-        options = [((n, n + step) in self.pairs, i) for i, n in enumerate(given)]
-        known, index = max(options)
-        if not known and len(set(given)) == 1 and now % len(given) == 0:
-            return dict.fromkeys(range(len(given)), now // len(given))
-        return {index: given[index] + step}
 
     def _edit(self, operand: Operand, index: int, number: int) -> None:
         """Change the constant that an item of this operand comes from."""
         while not self.readers.source(operand):
             maker = self.readers.makers.get(operand[0].inputs[operand[1]])
             if not maker or maker.op not in (*_CARRIERS, "Concat"):
-                return  # it is computed from another tensor's shape
+                raise UnsupportedError(
+                    f"it needs a size of {number}, which is computed"
+                )
             slot = 0
             for value in self._operands[maker] if maker.op == "Concat" else ():
                 count = dims.product(_shape(value))
@@ -160,23 +165,33 @@ class _Follower:
                     if _differences(_shape(was), _shape(now)):
                         yield name, (_shape(was), _shape(now))
 
-    def write(self, files: Files) -> None:
+    def write(self) -> None:
         """A constant that other nodes need as it is gets a twin."""
         wanted: defaultdict[Any, list[Operand]] = defaultdict(list)
         for operand, items in self.edits.items():
             source = self.readers.source(operand)
             wanted[source, tuple(sorted(items.items()))].append(operand)
+        sees_all = not self.before.options.chosen()
         for (source, items), operands in wanted.items():
             values, home = source.read().clone(), self.document.home(source)
-            assert home
             for index, number in items:
                 values.view(-1)[index] = number
-            is_own = not (self.before.options.fix or self.before.options.cut)
-            if is_own and len(operands) == len(self.readers.of_tag[tag(source)]):
-                files.put(home, values)
+            is_own = len(operands) == len(self.readers.of_tag[tag(source)])
+            if home and sees_all and is_own:
+                self.files.put(home, values)
             else:
                 twin = onnx.numpy_helper.from_array(values.numpy())
                 self.document.add(twin, f"{source.name}_resized", operands)
+
+
+def _ends(given: list[Any], axes: list[int], old: Sequence[Any], sizes: Items) -> Items:
+    """A slice that ran to the end of an axis still does."""
+    return {
+        index: sizes[axis]
+        for index, (axis, end) in enumerate(zip(axes, given, strict=False))
+        if axis in sizes and isinstance(end, int) and old[axis] <= end
+        if end == old[axis] or end < sizes[axis]
+    }
 
 
 def _identity(document: Document, node: Node) -> int | Node:
@@ -205,7 +220,8 @@ def _numbers(node: Node, inputs: Inputs, slot: int, name: str) -> list[Any]:
 
 def _set_channels(graph: onnx.GraphProto, change: Change) -> None:
     new = change.sizes["in_channels"]
-    for value in graph.input[:1]:
+    stored = set(names.stored(graph))
+    for value in [each for each in graph.input if each.name not in stored][:1]:
         for dim in value.type.tensor_type.shape.dim[1:]:
             if (dim.dim_value, new) in change.pairs:
                 dim.dim_value = new
@@ -224,9 +240,11 @@ def _declare(root: onnx.GraphProto, shapes: dict[str, tuple[Any, Any]]) -> None:
                     declared[axis].dim_value = size
 
 
-def _beyond_cut(document: Document, graph: Any, changed: dict[str, Any]) -> str | None:
+def _check_dropped(document: Document, graph: Graph, changed: Collection[str]) -> None:
     kept = {name for node in graph.all_nodes() for name in node.outputs}
     for node in document.proto.graph.node:
         if kept.isdisjoint(node.output) and not names.reads(node).isdisjoint(changed):
-            return str(node.name or node.output[0])
-    return None
+            raise UnsupportedError(
+                f"node {node.name or node.output[0]!r}, which lies past the cut, in a "
+                "part that can't be converted"
+            )
