@@ -30,6 +30,7 @@ from onnx2fx.recover.shared_masks import lift_shared_masks
 from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.sizing import find_keywords
 from onnx2fx.recover.sizing.stacks import count_layers
+from onnx2fx.recover.sizing.tidying import tidy_heads
 from onnx2fx.recover.ties import note_results, settle_ties
 from onnx2fx.recover.transposed import make_transposed_linears
 from onnx2fx.recover.twins import weave_branches
@@ -59,6 +60,7 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("lift_shared_masks", lift_shared_masks),
         Pass("lift_growing_joins", lift_growing_joins),
         Pass("find_keywords", find_keywords),
+        Pass("tidy_heads", tidy_heads),
         Pass("note_results", note_results),
         Pass("outline", partial(outline, flat=flat)),
         Pass("bundle_cache", bundle_cache),

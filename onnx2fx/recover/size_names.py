@@ -52,9 +52,10 @@ def name_sizes_in(graph: fx.Graph, names: Mapping[Dim, str]) -> None:
     for node in all_nodes(graph):
         known = info(node)
         if known.host and known.shape == () and not notes(node).role:
+            by_use = names.get(known.value) if known.value else None
             notes(node).role = (
-                _declared_name(known.value)
-                or (known.value and names.get(known.value))
+                (by_use if by_use == "past_length" else _declared_name(known.value))
+                or by_use
                 or (_read(node, names) if op_name(node) == "size" else _computed(node))
             )
 
@@ -88,7 +89,9 @@ def _uses(node: fx.Node) -> Iterator[tuple[Shape, tuple[str, ...]]]:
 
 def _extends_cache(join: fx.Node) -> bool:
     attended = any(has(user, Trait.ATTENTION) for user in join.users)
-    return attended and join.all_input_nodes[0].op == "placeholder"
+    past = join.all_input_nodes[0]
+    past = past.all_input_nodes[0] if has(past, Trait.CAST) else past
+    return attended and past.op == "placeholder"
 
 
 def _read(node: fx.Node, names: Mapping[Dim, str]) -> str | None:

@@ -101,7 +101,7 @@ def test_repeated_heads_are_left_to_attention(axis, shared):
     """Along axis 1, the heads take turns instead of forming groups."""
 
     def function(x):
-        k, v = repeated(-x[:, :2], axis), repeated(-x[:, 2:], axis)
+        k, v = repeated(x[:, :2], axis), repeated(-x[:, 2:], axis)
         return F.scaled_dot_product_attention(x, k, v)
 
     model = exported(function, X, free_axes=(0, 2))

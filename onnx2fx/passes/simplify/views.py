@@ -1,17 +1,20 @@
 """Merges reshapes and transposes, and drops those that change nothing."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
 from onnx2fx.ir import dims
+from onnx2fx.ir.keys import Key
 from onnx2fx.ir.nodes import info, op_name
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.passes.edit import same_module, used_once, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import Pattern, arguments, either
+from onnx2fx.passes.simplify.indexing import full_key, indexed
 
 RULES = Rules()
 # For after the fusions that begin or end with a reshape of their own.
@@ -153,6 +156,14 @@ def reshape_and_squeeze(
     )
 
 
+def _without_new_axis(source: Tensor, key: Key, grown: list[bool]) -> Tensor:
+    """`source[key]`, less the new axis that is then repeated."""
+    axes = [at for at, item in enumerate(key) if item is None or type(item) is slice]
+    gone = {at for at, grows in zip(axes, grown, strict=True) if grows}
+    rest = (item for at, item in enumerate(key) if at not in gone or item is not None)
+    return indexed(source, list(rest))
+
+
 def _repeated(x: Pattern, wide: Pattern, order: Pattern, sizes: Pattern) -> Any:
     spread = either(x.expand(wide), x.repeat(wide))
     return either(spread, spread.permute(order)).reshape(sizes)
@@ -164,13 +175,17 @@ def repeat_items(x: Tensor, root: Tensor) -> Tensor | None:
 
     tf2onnx may leave a permute between the two steps.
     """
-    if not is_reshape(x.node) or not same_module(x.node, root.node):
+    key = full_key(x.node) or []
+    if not (is_reshape(x.node) or None in key) or not same_module(x.node, root.node):
         return None
     source: Tensor = wrap(x.node.args[0])
     spread = root.node.all_input_nodes[0]
     if order := axis_order(spread):
         spread = spread.all_input_nodes[0]
-    shape, wide = source.shape, info(spread).shape
+    wide = info(spread).shape
+    if key and wide and x.shape and len(wide) == len(x.shape):
+        source = _without_new_axis(source, key, [*map(operator.ne, x.shape, wide)])
+    shape = source.shape
     if not shape or not wide or len(wide) != len(shape) + 1:
         return None
     order = order or tuple(range(len(wide)))

@@ -5,8 +5,12 @@ from typing import Any
 from torch import fx
 
 from onnx2fx.ir.axes.general import listed
+from onnx2fx.ir.dims import all_meet
 from onnx2fx.ir.formulas import Named
-from onnx2fx.ir.nodes import info
+from onnx2fx.ir.nodes import all_nodes, info, op_name, remove_dead_code
+from onnx2fx.ir.notes import notes
+from onnx2fx.ir.ops import Trait, has
+from onnx2fx.ir.program import Program
 
 
 def leave_size_out(node: fx.Node) -> None:
@@ -21,7 +25,8 @@ def leave_size_out(node: fx.Node) -> None:
     short, long = sorted((before, after), key=len)
     for axis in reversed(range(len(short))):
         end = axis + len(long) - len(short) + 1
-        if (short[:axis], short[axis + 1 :]) != (long[:axis], long[end:]):
+        kept = *short[:axis], *short[axis + 1 :]
+        if not all_meet(kept, (*long[:axis], *long[end:])):
             continue
         stop = end if long is after else axis + 1
         others, sizes = (*given[:axis], *given[stop:]), after[axis:stop]
@@ -36,3 +41,16 @@ def leave_size_out(node: fx.Node) -> None:
         else:
             node.target, node.args = "flatten", (x, axis, end - 1)[: 2 if last else 3]
         return
+
+
+def tidy_heads(program: Program) -> None:
+    """Attention splits its features into heads and joins them, whatever the batch."""
+    for node in all_nodes(program.graph):
+        if op_name(node) != "reshape":
+            continue
+        beside = (*node.users, node.all_input_nodes[0])
+        turned = [n for n in beside if has(n, Trait.PERMUTE)]
+        splits = any(notes(n).name in ("q", "k", "v") for n in (node, *turned))
+        if splits or any(has(n.args[0], Trait.ATTENTION) for n in turned):
+            leave_size_out(node)
+    remove_dead_code(program.graph)
