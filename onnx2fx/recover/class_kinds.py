@@ -31,6 +31,8 @@ _CONVOLUTIONS = {
 }
 _ACTIVATIONS = {name.lower(): name for name in nn.modules.activation.__all__}
 del _ACTIVATIONS["softmax"]
+_WINDOWS = {"attention.sliding_mask", "attention.within_window"}
+_LINEAR_ATTENTION = {"attention.linear_attention", "delta_rule.gated_delta_rule"}
 
 
 class Contents(Anatomy):
@@ -64,6 +66,8 @@ class Contents(Anatomy):
             return self._attention()
         if Kernel.LOOKUP in self.kernels.values():
             return "Embeddings"
+        if sum(op_name(node) in _LINEAR_ATTENTION for node in self.steps) == 1:
+            return "RecurrentLayer" if self.shortcuts else "LinearAttention"
         if any(map(roles.is_recurrent, self.steps)):
             is_first = all(node.op == "placeholder" for node in self.inputs)
             return "Network" if is_first and is_last else "RecurrentBlock"
@@ -191,6 +195,7 @@ class Contents(Anatomy):
             and any((info(n).rank or 0) > 5 for n in self.steps),
             "Shifted": self.calls["roll"],
             "Causal": any(n.kwargs.get("is_causal") for n in self.attentions),
+            "Sliding": not _WINDOWS.isdisjoint(map(op_name, self.steps)),
             "Masked": masks,
             "Gated": self.gates,
             "Up": self.upsamples,

@@ -3,6 +3,8 @@
 A fused node has one name or none, though its steps came from several modules.
 """
 
+import re
+
 from torch import fx
 
 from onnx2fx.ir.notes import Path, Scope, notes
@@ -21,6 +23,9 @@ def name_before_fusion(source: Node) -> str:
     spans_modules = source.op.endswith("EmbedLayerNormalization")
     if source.name.startswith("/") or not _is_fused(source) or spans_modules:
         return source.name
+    if source.op.endswith("GroupNorm") and source.attributes.get("activation"):
+        # That result is named after the activation's module, which is not the norm's.
+        return re.sub(r"/[^/]+(?=/[^/]+$)", "", source.outputs[0])
     return source.outputs[0]
 
 

@@ -124,22 +124,35 @@ def update_cache(
     return cache.masked_fill(unused, 0).scatter(2, places.expand_as(new), new)
 
 
-def evicted_rows(cache: Tensor | None, lengths: Tensor, window: int) -> Tensor:
+def evicted_rows(lengths: Tensor, capacity: int, window: int) -> Tensor:
     """How many rows a sliding cache has dropped. A full one keeps only a window."""
-    step = 1 if cache is None else max(cache.shape[2] - window, 0) + 1
+    step = max(capacity - window, 0) + 1
     return (lengths - window).clamp(min=0) // step * step
 
 
 def slide_cache(
-    past: Tensor | None, new: Tensor, lengths: Tensor, window: int
+    past: Tensor | None, new: Tensor, lengths: Tensor, total: int, window: int
 ) -> tuple[Tensor, Tensor]:
-    """The rows to attend to, and the next cache: as large, and at least a window."""
-    capacity = 0 if past is None else past.shape[2]
-    rows = update_cache(past, new, lengths, capacity + new.shape[2])
-    kept = torch.arange(max(capacity, window), device=new.device)[:, None]
-    kept = kept + evicted_rows(past, lengths, window)[:, None, None, None]
-    kept = kept.expand(-1, new.shape[1], -1, new.shape[3])
-    return rows, F.pad(rows, (0, 0, 0, kept.shape[2])).gather(2, kept)
+    """The rows that the window reaches, which end with `new`, and the next cache."""
+    capacity, count = 0 if past is None else past.shape[2], new.shape[2]
+    start, size = (lengths - count).clamp(min=0), max(capacity, window)
+    old, gone = (evicted_rows(n, capacity, window) for n in (start, lengths))
+    rows = update_cache(past, new, lengths - old, size + count + 1)  # zeros at the end
+
+    def rows_from(first: Tensor, number: int) -> Tensor:
+        index = (first - old)[:, None] + torch.arange(number, device=new.device)
+        return rows.take_along_dim(index.clamp(0, size + count)[:, None, :, None], 2)
+
+    earlier = max(min(window - 1, total - count), 0)
+    return rows_from(start - earlier, earlier + count), rows_from(gone, size)
+
+
+def sliding_mask(query: Tensor, key: Tensor, lengths: Tensor, window: int) -> Tensor:
+    """A query sees the last `window` keys up to its own. Both end at the same token."""
+    queries = last_positions(lengths, query.shape[2])[:, None, :, None]
+    keys = queries[:, :, -1:] - torch.arange(key.shape[2], device=key.device).flip(0)
+    is_real = (keys >= 0) & (keys < lengths[:, None, None, None])
+    return is_real & (keys <= queries) & (keys > queries - window)
 
 
 def token_positions(start: Tensor, length: int) -> Tensor:

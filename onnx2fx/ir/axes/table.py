@@ -129,14 +129,11 @@ _NAMES: dict[str, AxisRule] = {
     "attention.repeat_heads": lambda x, query: measuring(general.in_place(x, 1), query),
     "attention.token_positions attention.last_positions": per_sample(rank=2),
     "attention.visible_keys": layers.visible_keys,
-    "attention.causal_mask": lambda query, key, lengths: measuring(
-        per_sample(rank=4)(lengths), query, key
+    "attention.causal_mask attention.sliding_mask": lambda query, key, lengths, **_: (
+        measuring(per_sample(rank=4)(lengths), query, key)
     ),
     "attention.within_window": per_sample(),
-    "attention.evicted_rows": lambda cache, lengths, _: per_sample(rank=1)(
-        cache, lengths
-    ),
-    "attention.slide_cache": lambda *args: (per_sample(rank=4)(*args),) * 2,
+    "attention.slide_cache": lambda *args, **_: (per_sample(rank=4)(*args),) * 2,
     "attention.multimodal_rows": lambda _, positions, *__, **___: Axes(
         3, (Route(positions, (None, 0, 1)),)
     ),

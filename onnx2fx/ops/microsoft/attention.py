@@ -110,11 +110,9 @@ def multi_head_attention(
     if (past_key is None) != (past_value is None):
         raise InvalidModelError("past_key and past_value must be given together")
     if key is None:
-        steps.sizes_of(query, 5)
-        query, key, value = (query[:, :, :, i].flatten(2) for i in range(3))
+        query, key, value = _unpacked(query, 3, as_heads=bias is None)
     elif value is None:
-        steps.sizes_of(key, 5)
-        key, value = (key[:, :, :, i].flatten(2) for i in range(2))
+        key, value = _unpacked(key, 2, as_heads=bias is None)
     if bias is not None:
         if key.rank is None:
             raise UnsupportedError("a bias needs a key of known rank")
@@ -133,6 +131,13 @@ def multi_head_attention(
         raise UnsupportedError("unidirectional needs as many new keys as queries")
     added = _additive(mask, attention_bias, k, mask_filter_value)
     return [_attend(q, k, v, added, unidirectional, scale), k, v]
+
+
+def _unpacked(packed: Tensor, count: int, as_heads: bool) -> list[Tensor]:
+    """The parts of (batch, tokens, heads, count, size)."""
+    steps.sizes_of(packed, 5)
+    parts = (packed[:, :, :, i] for i in range(count))
+    return [x.transpose(1, 2) if as_heads else x.flatten(2) for x in parts]
 
 
 def _before_quantising(codes: Tensor, *coding: Tensor | None) -> Tensor | None:

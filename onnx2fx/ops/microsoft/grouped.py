@@ -83,14 +83,14 @@ def group_query_attention(
         k = steps.rotated(k, cos, sin, rotary_interleaved)
     if sliding_window_cache:
         refuse(attention_bias_with_a_sliding_cache=attention_bias is not None)
-        gone = call(runtime.evicted_rows, past_key, lengths - q.size(2), window)
-        lengths = (lengths - gone.like(lengths)).named("lengths")
-        k, present_key = _slid(past_key, k, lengths, window)
-        v, present_value = _slid(past_value, v, lengths, window)
+        k, present_key = _slid(past_key, k, lengths, total, window)
+        v, present_value = _slid(past_value, v, lengths, total, window)
+        present_key.named("present_key")
+        present_value.named("present_value")
     else:
         k = present_key = _cached(past_key, k, lengths, total)
         v = present_value = _cached(past_value, v, lengths, total)
-    mask = _mask(q, k, lengths, causal, window)
+    mask = _mask(q, k, lengths, causal, window, sliding_window_cache)
     if attention_bias is not None:
         padded = call(runtime.pad_mask, attention_bias, k).typed(q.dtype)
         mask = steps.masked(padded, mask)
@@ -98,13 +98,13 @@ def group_query_attention(
     if softcap <= 0 and not sinks:
         y = steps.attend(q, k, v, mask, scale=scale or None)
     else:
-        raw = steps.scores_of(q, k, scale or None)
-        scores = steps.masked(steps.capped(raw, softcap), mask)
+        raw = steps.scores_of(q.named("q"), k.named("k"), scale or None)
+        scores = steps.masked(steps.capped(raw, softcap), mask.named("mask"))
         if sinks:
             weights = call(runtime.sink_softmax, scores, head_sink)
         else:
             weights = call(runtime.masked_softmax, scores)
-        y = steps.weighted(weights.like(raw), v)
+        y = steps.weighted(weights.like(raw).named("weights"), v.named("v"))
     return [steps.merge_heads(y), present_key, present_value]
 
 
@@ -131,11 +131,16 @@ def _positions(given: Tensor | None, q: Tensor, lengths: Tensor, total: Any) -> 
     return positions.typed(torch.int64, [batch, q.dim_at(2)]).named("positions")
 
 
-def _mask(q: Tensor, k: Tensor, lengths: Tensor, causal: int, window: int) -> Tensor:
+def _mask(
+    q: Tensor, k: Tensor, lengths: Tensor, causal: int, window: int, slides: int
+) -> Tensor:
     if not causal:
         return steps.visible_keys(q, k, lengths=lengths)
-    mask = call(runtime.causal_mask, q, k, lengths)
-    mask.typed(torch.bool, [lengths.dim_at(0), 1, q.dim_at(2), k.dim_at(2)])
+    shape = [lengths.dim_at(0), 1, q.dim_at(2), k.dim_at(2)]
+    if slides:
+        mask = call(runtime.sliding_mask, q, k, lengths, window=window)
+        return mask.typed(torch.bool, shape)
+    mask = call(runtime.causal_mask, q, k, lengths).typed(torch.bool, shape)
     if window < 0:
         return mask
     return call(runtime.within_window, mask, lengths, window).like(mask)
@@ -145,8 +150,12 @@ def _cached(past: Tensor | None, new: Tensor, lengths: Tensor, total: Any) -> Te
     return _with_rows(call(runtime.update_cache, past, new, lengths, total), new)
 
 
-def _slid(past: Tensor | None, new: Tensor, lengths: Tensor, size: int) -> list[Tensor]:
-    parts = call(runtime.slide_cache, past, new, lengths, size).unpack(2)
+def _slid(
+    past: Tensor | None, new: Tensor, lengths: Tensor, total: Any, window: int
+) -> list[Tensor]:
+    parts = call(runtime.slide_cache, past, new, lengths, total, window=window).unpack(
+        2
+    )
     return [_with_rows(part, new) for part in parts]
 
 

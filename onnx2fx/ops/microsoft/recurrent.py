@@ -108,6 +108,7 @@ def _delta_rule(
         x.unflatten(-1, (count, -1)).typed(x.dtype, (batch, tokens, count, size))
         for x, count, size in zip(tensors, counts, sizes, strict=True)
     )
+    q, k, v = q.named("q"), k.named("k"), v.named("v")
     options = settings(scale=(scale or sizes[0] ** -0.5, 1.0))
     result = call(gated_delta_rule, *given(q, k, v, decay, beta, state), **options)
     last = Info((v if state is None else state).dtype, (batch, counts[2], *sizes[1:]))

@@ -218,6 +218,20 @@ def test_sliding_cache_may_start_empty():
     assert got[-1][1].shape == (1, 2, 3, 16)
 
 
+def test_sliding_cache_compiles_whole():
+    compiled = []
+
+    def run(model, feeds):
+        settings = {"fullgraph": True, "dynamic": True, "backend": "eager"}
+        compiled[:] = compiled or [torch.compile(onnx2fx.load(model), **settings)]
+        return compiled[0](*arguments(model, feeds))
+
+    got, wanted = (
+        decoded(each, 4, (2, 5, 1), sliding_window_cache=1) for each in (run, printed())
+    )
+    assert_same(got[-1], wanted[-1])
+
+
 def test_sliding_cache_of_a_ragged_batch():
     inputs = [*grouped_inputs(2, 1, 3, [7, 3]), randn(9, 8), randn(9, 8, seed=1)]
     settings = {"sliding_window_cache": 1, "outputs": 3, **SLIDING}
