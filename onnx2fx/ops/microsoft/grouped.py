@@ -10,6 +10,7 @@ from onnx2fx.ir.info import Info
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.microsoft import DOMAIN, refuse
+from onnx2fx.ops.microsoft.heads import split_heads
 from onnx2fx.ops.microsoft.rotary import rows_at
 from onnx2fx.ops.normalization import rms_norm
 from onnx2fx.ops.registry import op
@@ -113,7 +114,7 @@ def _heads(
 ) -> list[Tensor]:
     counts = [count, shared, shared]
     if key is not None and value is not None:
-        return list(map(steps.split_heads, (query, key, value), counts))
+        return list(map(split_heads, (query, key, value), counts))
     if key is not None or value is not None:
         raise InvalidModelError("key and value must be given together")
     packed = steps.split_heads(query, sum(counts))

@@ -13,6 +13,7 @@ from onnx2fx.ops.attention import recurrent_attention
 from onnx2fx.ops.attention_steps import sizes_of
 from onnx2fx.ops.convolution import causal_conv
 from onnx2fx.ops.microsoft import DOMAIN, refuse
+from onnx2fx.ops.microsoft.heads import unmerged
 from onnx2fx.ops.normalization import rms_norm
 from onnx2fx.ops.quantization import given
 from onnx2fx.ops.registry import op
@@ -103,17 +104,25 @@ def _delta_rule(
 ) -> list[Tensor]:
     """The usual case, in chunks: a step for each token is slow, and large to train."""
     sizes = [x.size(-1) // count for x, count in zip(tensors, counts, strict=True)]
-    batch, tokens, _ = sizes_of(tensors[2], 3)
-    q, k, v = (
-        x.unflatten(-1, (count, -1)).typed(x.dtype, (batch, tokens, count, size))
-        for x, count, size in zip(tensors, counts, sizes, strict=True)
-    )
+    q, k, v = (_by_head(*each) for each in zip(tensors, sizes, strict=True))
     q, k, v = q.named("q"), k.named("k"), v.named("v")
     options = settings(scale=(scale or sizes[0] ** -0.5, 1.0))
     result = call(gated_delta_rule, *given(q, k, v, decay, beta, state), **options)
-    last = Info((v if state is None else state).dtype, (batch, counts[2], *sizes[1:]))
+    shape = sizes_of(v, 4)[0], counts[2], *sizes[1:]
+    last = Info((v if state is None else state).dtype, shape)
     y, state = result.typed(parts=(Info(v.dtype, v.shape), last)).unpack(2)
     return [y.flatten(2), state.named("state")]
+
+
+def _by_head(x: Tensor, size: Any) -> Tensor:
+    """With the last axis split into heads of this size."""
+    *others, width = x.shape or ()
+    if not isinstance(size, int):
+        return x.unflatten(-1, (-1, size)).typed(x.dtype, [*others, None, None])
+    count = dims.floordiv(width, size)
+    if (heads := unmerged(x, count)) is not None:
+        return heads
+    return x.unflatten(-1, (-1, size)).typed(x.dtype, [*others, count, size])
 
 
 @op("LinearAttentionGate", domain=DOMAIN, fold=False)
@@ -141,9 +150,7 @@ def gated_rms_norm(
     if x.dim_at(-1) == scale.dim_at(0):
         y = rms_norm(x, scale, epsilon=epsilon)
     else:
-        size = sizes_of(scale, 1)[0]
-        shape = [*x.shape[:-1], dims.floordiv(x.shape[-1], size), size]
-        heads = x.unflatten(-1, (-1, scale.size(0))).typed(x.dtype, shape)
+        heads = _by_head(x, scale.size(0))
         y = rms_norm(heads, scale, epsilon=epsilon).flatten(-2).like(x)
     return y * call(_GATES[activation], gate)
 

@@ -272,6 +272,25 @@ def test_group_query_settings_that_do_not_fit(extra, attributes, message):
         onnx2fx.load(model)
 
 
+@pytest.mark.parametrize("heads", [4, 2])
+def test_heads_are_not_merged_between_fused_operators(heads):
+    """Unless the rotation takes other heads than the attention does."""
+    model = parse(
+        """g (float[1, S, 64] x, float[1, S, 32] k, int32[1] last, int32 total)
+            => (y) {
+            q = com.microsoft.RotaryEmbedding (x, start, cosines, sines)
+            y, new_k, new_v = com.microsoft.GroupQueryAttention
+                <num_heads = 4, kv_num_heads = 2> (q, k, k, "", "", last, total)
+        }""",
+        start=np.int64([0]),
+        cosines=randn(9, 32 // heads),
+        sines=randn(9, 32 // heads, seed=1),
+    )
+    feeds = {"x": randn(1, 3, 64), "k": randn(1, 3, 32), "last": np.int32([2])}
+    check(model, feeds | {"total": np.array(3, np.int32)})
+    assert code_of(model).count(".flatten(2)") == (1 if heads == 4 else 2)
+
+
 def test_decoding_from_an_empty_cache_compiles_whole():
     model = parse(
         """g (float[1, S, 128] x, int64[1, T] mask, float[1, 2, P, 16] k,
