@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from model_checks.comparisons import Comparison, largest_error
+from model_checks.expectations import at_most
 from model_checks.registry import Origin, check
 from model_checks.toolkit.caches import decoder_feeds
 from model_checks.toolkit.edits import without_int8_rounding
@@ -53,6 +54,27 @@ LFM2 = DECODER | {"layer_types": ["conv", "conv", "full_attention"] * 2}
 # onnxruntime's CPU kernels widen float16 to float32, so it rounds less often.
 HALF = Comparison(largest_error, 1e-2, "float16, and node by node", node_by_node=True)
 QUANTISED = Comparison(largest_error, 0.08, "and node by node", node_by_node=True)
+
+
+def unfused(generated):
+    """The builder's file has the layers of the model that it was built from."""
+    network = generated.module.model
+    if not isinstance(network.embed_tokens, torch.nn.Embedding):
+        return "the table is no nn.Embedding"
+    if not all(hasattr(layer, "mlp") for layer in network.layers):
+        return "something else is among the layers"
+    wrapped = [
+        name
+        for name, module in network.named_modules()
+        if name.endswith("_proj") and not isinstance(module, torch.nn.Linear)
+    ]
+    return f"{wrapped[0]} is no nn.Linear" if wrapped else None
+
+
+def all_in_layers(generated):
+    keys = generated.module.state_dict()
+    strays = [k for k in keys if not k.startswith(("embeddings.", "encoder.layer."))]
+    return f"{strays[0]} lies outside the layers" if strays else None
 
 
 def _of(repo, origin):
@@ -102,18 +124,58 @@ def optimum(path, task="text-generation", **model):
     return decoder_feeds(path)
 
 
-@check("llama_genai", GENAI, precision="fp32", kind="LlamaConfig", config=DECODER)
-@check("qwen3_genai_int4", GENAI, precision="int4", kind="Qwen3Config", config=DECODER)
+@check(
+    "llama_genai",
+    GENAI,
+    at_most(300),
+    unfused,
+    precision="fp32",
+    kind="LlamaConfig",
+    config=DECODER,
+)
+@check(
+    "qwen3_genai_int4",
+    GENAI,
+    at_most(400),
+    unfused,
+    precision="int4",
+    kind="Qwen3Config",
+    config=DECODER,
+)
 @check(
     "mistral_genai_int4",
     GENAI,
+    at_most(400),
+    unfused,
     precision="int4",
     kind="MistralConfig",
     config=DECODER | {"sliding_window": 16},
 )
-@check("lfm2_genai", GENAI, precision="fp32", kind="Lfm2Config", config=LFM2)
-@check("smollm2_genai", _of(SMOLLM, GENAI), precision="fp32", repo=SMOLLM)
-@check("smollm2_genai_int4", _of(SMOLLM, GENAI), precision="int4", repo=SMOLLM)
+@check(
+    "lfm2_genai",
+    GENAI,
+    at_most(340),
+    unfused,
+    precision="fp32",
+    kind="Lfm2Config",
+    config=LFM2,
+)
+@check(
+    "smollm2_genai",
+    _of(SMOLLM, GENAI),
+    at_most(300),
+    unfused,
+    precision="fp32",
+    repo=SMOLLM,
+)
+@check(
+    "smollm2_genai_int4",
+    _of(SMOLLM, GENAI),
+    at_most(400),
+    unfused,
+    precision="int4",
+    repo=SMOLLM,
+)
 def genai(path, precision, **model):
     """The model builder, with its defaults."""
     import transformers as tf
@@ -136,7 +198,7 @@ def genai(path, precision, **model):
 
 
 @check("llama_fp16", TOOLS, compare=HALF, base="llama")
-@check("minilm_fused_fp16", OPTIMISER, compare=HALF, base="minilm_fused")
+@check("minilm_fused_fp16", OPTIMISER, all_in_layers, compare=HALF, base="minilm_fused")
 def halved(path, base):
     from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -162,7 +224,7 @@ def four_bits(path, base, bnb=False):
     return saved_feeds(base)
 
 
-@check("minilm_fused", OPTIMISER, base="minilm")
+@check("minilm_fused", OPTIMISER, at_most(190), all_in_layers, base="minilm")
 def minilm_fused(path, base):
     from onnxruntime.transformers.optimizer import optimize_model
 
@@ -171,7 +233,13 @@ def minilm_fused(path, base):
     return saved_feeds(base)
 
 
-@check("minilm_fused_quantized", OPTIMISER, compare=QUANTISED, base="minilm_fused")
+@check(
+    "minilm_fused_quantized",
+    OPTIMISER,
+    all_in_layers,
+    compare=QUANTISED,
+    base="minilm_fused",
+)
 def minilm_fused_quantized(path, base):
     from onnxruntime.quantization import quantize_dynamic
 

@@ -12,6 +12,7 @@ from onnx2fx.emit.syntax import call, constant, qualified
 from onnx2fx.ir.formulas import Formula
 from onnx2fx.ir.module import (
     Condition,
+    Either,
     Growing,
     Maybe,
     ModuleClass,
@@ -80,9 +81,14 @@ class _Printer:
             case Repeat(item, 1):
                 return self.value(item)
             case Repeat(item, count):
-                grows = any(isinstance(size, Growing) for _, size in item.kwargs)
-                loop = syntax.for_each("i" if grows else "_", self.value(count))
+                varies = isinstance(item, Either) or any(
+                    isinstance(size, Growing) for _, size in item.kwargs
+                )
+                loop = syntax.for_each("i" if varies else "_", self.value(count))
                 return ast.GeneratorExp(self.value(item), loop)
+            case Either(places, period, chosen, other):
+                test = _is_among(places, period)
+                return ast.IfExp(test, self.value(chosen), self.value(other))
             case Growing(start, step):
                 steps = ast.BinOp(self.value(step), ast.Mult(), ast.Name("i"))
                 return ast.BinOp(self.value(start), ast.Add(), steps)
@@ -149,6 +155,13 @@ class _Printer:
                 kwargs[key] = self.value(given[key])
         name = self.names.get(new.target) or qualified(new.target)
         return syntax.call_with(name, args, kwargs)
+
+
+def _is_among(places: tuple[int, ...], period: int) -> ast.expr:
+    if not period:
+        return ast.Compare(ast.Name("i"), [ast.In()], [constant(places)])
+    rest = ast.BinOp(ast.Name("i"), ast.Mod(), constant(period))
+    return ast.Compare(rest, [ast.Eq()], [constant(places[0])])
 
 
 def _formula(size: Formula) -> ast.expr:

@@ -178,9 +178,19 @@ class New:
 
 
 @dataclass(frozen=True)
+class Either:
+    """`chosen if i in places else other`, as the item of a `Repeat`."""
+
+    places: tuple[int, ...]
+    period: int  # if the one place recurs; or else 0
+    chosen: New
+    other: New
+
+
+@dataclass(frozen=True)
 class Repeat:
     """`item for i in range(count)`, among a container's items."""
 
-    item: New
+    item: New | Either
     count: Any
     first: int = 0  # the number of the first, where they are named members

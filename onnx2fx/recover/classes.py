@@ -12,7 +12,16 @@ from onnx2fx.ir import dims
 from onnx2fx.ir.formulas import Formula, Named, keywords_in, symbolic
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.info import Info
-from onnx2fx.ir.module import Maybe, Module, ModuleClass, New, Parameter, Repeat, Size
+from onnx2fx.ir.module import (
+    Either,
+    Maybe,
+    Module,
+    ModuleClass,
+    New,
+    Parameter,
+    Repeat,
+    Size,
+)
 from onnx2fx.ir.nodes import info, placeholders
 from onnx2fx.ir.notes import Notes, Path, create, notes
 from onnx2fx.ir.ops import Trait, has
@@ -245,6 +254,9 @@ def _visit(value: Any, order: dict[ModuleClass, None]) -> None:
     """Add each class that `value` makes, after those that it uses."""
     if isinstance(value, Repeat | Maybe):
         _visit(value.item, order)
+    elif isinstance(value, Either):
+        _visit(value.other, order)
+        _visit(value.chosen, order)
     elif isinstance(value, New):
         for inner in (value.target, *value.args, *(v for _, v in value.kwargs)):
             _visit(inner, order)

@@ -14,7 +14,16 @@ from torch import fx, nn
 from onnx2fx.ir import containers
 from onnx2fx.ir.formulas import Formula, symbolic
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.module import Growing, Maybe, Member, Module, New, Repeat
+from onnx2fx.ir.module import (
+    Either,
+    Growing,
+    Maybe,
+    Member,
+    Module,
+    ModuleClass,
+    New,
+    Repeat,
+)
 from onnx2fx.ir.nodes import all_nodes
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.reader.stored import Stored
@@ -53,6 +62,10 @@ def filled(value: Any, fill: Fill, name: str = "size") -> Any:
     match value:
         case Repeat(item, count):
             return replace(value, item=filled(item, fill), count=fill(count, "depth"))
+        case Either(_, _, chosen, other):
+            return replace(
+                value, chosen=filled(chosen, fill), other=filled(other, fill)
+            )
         case Growing(start, step):
             return Growing(fill(start, name), fill(step, "growth"))
         case Maybe((flag, is_set), item):
@@ -126,6 +139,8 @@ class _Writer:
         if len(set(made[1:])) == 1 and made[0].target is made[1].target:
             rest = length and replace(length, plus=-1, value=len(made) - 1)
             return [made[0], Repeat(made[1], rest or len(made) - 1)]
+        if not module.sequential and (mixed := _interleaved(made)):
+            return [Repeat(mixed, len(made))]
         kinds = Counter(new.target for new in made)
         items: list[New | Repeat] = []
         for new, equal in itertools.groupby(made):
@@ -168,6 +183,20 @@ def container_class(module: Module) -> type[nn.Module]:
         return nn.Sequential if module.sequential else kind
     plain = tensors or _DICT_ATTRIBUTES & module.members.keys()
     return nn.Module if plain else nn.ModuleDict
+
+
+def _interleaved(made: list[New]) -> Either | None:
+    """Two classes that take turns, as a hybrid decoder's layers do."""
+    kinds = [new for new, _ in Counter(made).most_common()]
+    classes = {new.target for new in kinds if isinstance(new.target, ModuleClass)}
+    if not len(kinds) == len(classes) == 2 or len([*itertools.groupby(made)]) < 4:
+        return None
+    other, chosen = kinds
+    places = tuple(i for i, new in enumerate(made) if new == chosen)
+    period = places[1] - places[0]
+    if places == tuple(range(places[0] % period, len(made), period)):
+        return Either(places[:1], period, chosen, other)
+    return Either(places, 0, chosen, other)
 
 
 def _run_of(made: list[New]) -> Repeat | None:

@@ -1,5 +1,6 @@
 """The modules of a file from onnxruntime-genai's builder."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,16 @@ from torch import nn
 
 import onnx2fx
 from tests.language.genai import decoder, prompt
-from tests.support import arguments, assert_same, check, parse, randn, run_onnxruntime
+from tests.recover import cached_models
+from tests.support import (
+    arguments,
+    assert_same,
+    check,
+    code_of,
+    parse,
+    randn,
+    run_onnxruntime,
+)
 
 RELEASED = Path(__file__).parents[1] / "project" / "release_0_1"
 
@@ -97,3 +107,29 @@ def test_a_packed_table_with_zero_points_is_an_embedding(bits, dequantize):
     [table] = check(model, *feeds, dequantize=dequantize).children()
     assert isinstance(table, nn.Embedding)
     assert table.weight.is_floating_point() == dequantize
+
+
+@each_precision
+def test_the_length_does_not_depend_on_the_number_of_layers(int4):
+    few, many = (code_of(decoder(layers, int4)).count("\n") for layers in (3, 12))
+    assert few == many <= (400 if int4 else 300)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "test"), [("cca" * 3, "i % 3 == 2"), ("caccacac", "i in (1, 4, 6)")]
+)
+def test_two_kinds_of_layer_are_built_in_one_loop(kinds, test):
+    net = cached_models.Decoder(kinds)
+    model, feeds = net.export(), net.feeds(past=2)
+    check(model, {name: x.numpy() for name, x in feeds.items()})
+    assert re.search(rf"if {re.escape(test)}\s+else \w+\(", code_of(model))
+
+
+def test_it_trains_and_compiles_with_no_cache():
+    module = onnx2fx.load(decoder(2, extras=True)).train()
+    ids = torch.arange(10).view(2, 5)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    logits, wanted = (m(ids, torch.ones_like(ids))[0] for m in (compiled, module))
+    torch.testing.assert_close(logits, wanted)
+    logits.square().mean().backward()
+    assert all(parameter.grad.any() for parameter in module.parameters())
