@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from onnx import TensorProto as T
@@ -176,10 +177,18 @@ def _unpacked(
     scales = draft.constant(names[1])
     if not scales or not all(shape) or bits not in (2, 4, 8):
         return None
-    unpack = partial(unpack_weight, shape=shape, bits=bits, block_size=size)
+
+    def unpack(codes: torch.Tensor, scale: torch.Tensor, *rest: Any) -> torch.Tensor:
+        rows = scale.numel() * shape[0] // max(scales.numel, 1)
+        return unpack_weight(
+            codes, scale, *rest, shape=(rows, shape[1]), bits=bits, block_size=size
+        )
+
     inverse = partial(requantize.packed_rows, bits=bits, block_size=size)
-    variant = shape, bits, size
-    return derived(draft, names, unpack, shape, scales.dtype, variant, inverse)
+    variant, packed = (shape, bits, size), not names[3]
+    return derived(
+        draft, names, unpack, shape, scales.dtype, variant, inverse, packed=packed
+    )
 
 
 def _unreshaped(draft: Draft, name: str) -> str:
@@ -386,7 +395,7 @@ def _bias(draft: Draft, name: str, a: str, b: str, alpha: float) -> str | None:
 
     inverse = partial(requantize.bias, alpha=alpha) if shape == codes.shape else None
     names, variant = [name, a, b], ("bias", alpha)
-    return derived(draft, names, recipe, shape, torch.float32, variant, inverse)
+    return derived(draft, names, recipe, shape, torch.float32, variant, inverse, axis=0)
 
 
 def _is_vector(draft: Draft, scale: str) -> bool:

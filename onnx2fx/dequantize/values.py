@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -67,11 +68,12 @@ def derived(
     dtype: torch.dtype,
     variant: Hashable,
     inverse: Inverse | None = None,
+    **layout: Any,
 ) -> str | None:
     """A float weight in place of `names[0]`, if all of `names` are stored or omitted.
 
     `function` gets their tensors when the weight is written. Equal requests share one.
-    `inverse` gets and gives them as `requantize` describes.
+    `inverse` gets and gives them as `requantize` describes; `layout` is `Opaque`'s.
     """
     sources = [draft.constant(name) for name in names]
     codes, *others = sources
@@ -83,7 +85,8 @@ def derived(
         given = iter(tensors)
         try:
             values = function(*(each and next(given) for each in sources))
-            return values.reshape(tuple(shape)).to(dtype)
+            is_whole = tensors[0].shape == codes.shape  # not some rows, nor resized
+            return (values.reshape(tuple(shape)) if is_whole else values).to(dtype)
         except (RuntimeError, IndexError) as error:
             reason = f"the scales of tensor {names[0]!r} don't fit it"
             raise InvalidModelError(reason) from error
@@ -101,6 +104,7 @@ def derived(
         weight = codes.computed(
             "dequantised", read, shape, dtype, *operands, inverse=inverse and undo
         )
+        weight.recipe = replace(weight.recipe, **layout)
         weight.name, weight.former = plain_name(codes.name), plain_name(codes.former)
         owner.floats[key] = owner.store(weight)
     return owner.floats[key]
@@ -140,7 +144,10 @@ def _weight(draft: Draft, codes: str, coding: Coding) -> str | None:
     elif not (data.narrow and data.dtype.is_floating_point):
         bits = bit_width(data.narrow) if data.narrow else None
         inverse = partial(requantize.linear, axis=axis, block_size=block, bits=bits)
-    return derived(draft, names, function, data.shape, dtype, variant, inverse)
+    along = None if block else axis % max(len(data.shape), 1)
+    return derived(
+        draft, names, function, data.shape, dtype, variant, inverse, axis=along
+    )
 
 
 def _unquantised(draft: Draft, codes: str, coding: Coding) -> str | None:

@@ -234,6 +234,10 @@ class Opaque(Recipe):
     operands: tuple[Recipe, ...] = ()
     inverse: Inverse | None = field(default=None, repr=False)
     free: int = 1  # how many of the operands, from the first on, it may change
+    # The first operand has the result's shape, and others one item or one per index
+    # of this axis. If `packed`, each has instead an equal share for each row.
+    axis: int | None = None
+    packed: bool = False
 
     def read(self) -> torch.Tensor:
         return self.function(*(operand.read() for operand in self.operands))

@@ -8,7 +8,7 @@ from onnx import TensorProto as T
 
 from onnx2fx.errors import UnsupportedError
 from onnx2fx.reader.recipes import Opaque, Patch, Recipe, Source, ingredients, merged
-from onnx2fx.updating import streaming
+from onnx2fx.updating import streaming, tiles
 from onnx2fx.updating.assembly import assembled
 from onnx2fx.updating.claims import RESTORE, Claim, same_bits, tag, with_sources
 from onnx2fx.updating.copies import Copies
@@ -60,6 +60,8 @@ class Inversion:
         for claim in biases:
             self._follow_scales(claim, latest)
         self._invert(biases)
+        for claim in claims:
+            self._resize_the_rest(claim)
         for claim in self.claims:
             found = wholes.get(claim, [claim])
             if any(whole.changed for whole in found):
@@ -71,11 +73,22 @@ class Inversion:
         for source in claim.sources[1:]:
             leader = self.scales.leaders.get(tag(source))
             if leader and tag(leader) in latest and tag(source) not in latest:
-                ratio = (latest[tag(leader)].read() / leader.read()).nan_to_num(1, 1, 1)
-                values = (source.read().flatten() * ratio.flatten()).view(source.shape)
+                old, new = leader.read().flatten(), latest[tag(leader)].read().flatten()
+                values = source.read().flatten()
+                if claim.resized:
+                    values, old = values[:1], old[:1]
+                values = (values * (new / old).nan_to_num(1, 1, 1)).view(source.shape)
                 latest[tag(source)] = self.files.put(self._home(source, claim), values)
             claim.changed |= tag(source) in latest
         claim.recipe = with_sources(claim.recipe, latest)
+
+    def _resize_the_rest(self, claim: Claim) -> None:
+        """Zero points that keep their value still need one for each new channel."""
+        for source in claim.sources if claim.resized else ():
+            home = self.document.home(source)
+            is_new = tag(source) in self._new[claim]
+            if isinstance(home, T) and not is_new and tuple(home.dims) != source.shape:
+                self.files.put(home, source.read())
 
     def _invert(self, claims: Sequence[Claim]) -> None:
         tags = {c: dict.fromkeys(map(tag, _writable(c.recipe))) for c in claims}
@@ -157,6 +170,8 @@ def _writable(recipe: Recipe) -> list[Source]:
 def _patches(claim: Claim) -> dict[Source, Patch]:
     if not claim.changed and claim.is_computed:
         return {s: s.invert(s.read())[s] for s in _writable(claim.recipe)}
+    if matrix := tiles.packed(claim.recipe):
+        return streaming.requantised(claim, matrix)
     try:
         return claim.recipe.invert(claim.values())
     except UnsupportedError as error:

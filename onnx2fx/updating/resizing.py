@@ -12,7 +12,7 @@ from onnx2fx.ir.dims import Dim
 from onnx2fx.ir.formulas import sizes_of
 from onnx2fx.pipeline import Translation
 from onnx2fx.reader.model import Model
-from onnx2fx.reader.recipes import Cast, Permute, Recipe, Reshape, Source
+from onnx2fx.reader.recipes import Cast, Opaque, Permute, Recipe, Reshape, Source
 from onnx2fx.updating.claims import Claim
 
 Shape = tuple[int, ...]
@@ -62,6 +62,9 @@ def _resized(
             return replace(
                 recipe, shape=shape, decode=lambda: _zeros(recipe, shape), extent=None
             )
+        case Opaque() if recipe.inverse and (recipe.packed or recipe.axis is not None):
+            operands = (_operand(recipe, shape, i) for i in range(len(recipe.operands)))
+            return replace(recipe, shape=shape, operands=tuple(operands))
         case Cast():
             inner = shape
         case Permute():
@@ -74,6 +77,27 @@ def _resized(
         case _:
             raise UnsupportedError(f"it is {recipe}")
     return replace(recipe, shape=shape, of=_resized(recipe.of, inner, pairs))
+
+
+def _operand(recipe: Opaque, shape: Shape, index: int) -> Recipe:
+    """The old values are repeated, since they show the scheme of quantisation."""
+    source, axis = recipe.operands[index], recipe.axis or 0
+    if recipe.packed and shape[1:] != recipe.shape[1:]:
+        raise UnsupportedError("only the number of its packed rows can change")
+    if not isinstance(source, Source):
+        raise UnsupportedError(f"it is {recipe}")
+    if not (index or recipe.packed):
+        sizes = shape
+    elif math.prod(source.shape) == 1:
+        return source
+    else:
+        sizes = source.shape[0] * shape[axis] // recipe.shape[axis], *source.shape[1:]
+
+    def repeated() -> torch.Tensor:
+        old, count = source.read().flatten(), math.prod(sizes)
+        return old.repeat(-(-count // len(old)))[:count].reshape(sizes)
+
+    return replace(source, shape=sizes, decode=repeated, extent=None)
 
 
 def _zeros(source: Source, shape: Shape) -> torch.Tensor:

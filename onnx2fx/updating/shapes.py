@@ -66,7 +66,8 @@ def follow(before: Before, change: Change, files: Files) -> list[str]:
     follower.write()
     _declare(document.proto.graph, changed)
     _declare(document.proto.graph, {t.name: (None, t.dims) for t in document.tensors()})
-    return [f"tensor {claim.key!r} has a new size"] * follower.has_edited
+    is_plain = not (follower.has_edited or any(c.is_computed for c in change.claims))
+    return [] if is_plain else [f"tensor {claim.key!r} has a new size"]
 
 
 class _Follower:
@@ -88,6 +89,10 @@ class _Follower:
         scores = len(node.attributes.get("intercepts", ()))
         if node.op == "LinearClassifier" and scores > 1:
             labels.relist(node, scores, self.files)
+        if node.op == "MatMulNBits" and (proto := self.document.node(node)):
+            rows = _differences(_shape(step.inputs[1]), _shape(inputs[1]))
+            node.attributes["N"] = count = rows.get(0, node.attributes["N"])
+            next(each for each in proto.attribute if each.name == "N").i = count
         old, new = _shape(step.inputs[0]), _shape(inputs[0])
         if len(old) != len(new) or not (sizes := _differences(old, new)):
             return inputs

@@ -1,4 +1,4 @@
-"""Writes a large tensor tile by tile, where its claims are only views of it."""
+"""Writes a large tensor tile by tile, where its recipes allow that."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnx import TensorProto as T
 
 from onnx2fx.reader.dtypes import NARROW
-from onnx2fx.reader.recipes import Source
+from onnx2fx.reader.recipes import Opaque, Patch, Source, merged
 from onnx2fx.updating import tiles
 from onnx2fx.updating.claims import Claim, same_bits, tag, with_sources
 from onnx2fx.updating.document import Document
@@ -42,6 +42,22 @@ def write(claims: list[Claim], home: T, files: Files) -> list[Version]:
         else:
             versions.append((_written([claim], home, files), [claim]))
     return versions
+
+
+def requantised(claim: Claim, matrix: Opaque) -> dict[Source, Patch]:
+    """As `matrix.invert`, but only the packed tensors are ever whole in memory."""
+    assert matrix.inverse
+    operands, values = tiles.operand_rows(matrix), tiles.reader(claim.trained)
+    wholes = [each.read().clone() for each in matrix.operands[: matrix.free]]
+    for band in tiles.bands(matrix.shape):
+        new = matrix.inverse(
+            values(band).to(matrix.dtype), matrix.free, *operands(band)
+        )
+        for whole, rows in zip(wholes, new, strict=False):
+            if rows is not None:
+                whole.view(matrix.shape[0], -1)[band] = rows
+    pairs = zip(matrix.operands, wholes, strict=False)
+    return merged(item for each, whole in pairs for item in each.invert(whole).items())
 
 
 def _view(claim: Claim) -> tiles.View:

@@ -5,6 +5,7 @@ a stored tensor it shows.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,16 @@ import torch
 
 from onnx2fx.output.chunks import as_bytes
 from onnx2fx.reader.extent import Extent
-from onnx2fx.reader.recipes import Cast, Permute, Recipe, Reshape, Slice, Source
+from onnx2fx.reader.recipes import (
+    Cast,
+    Opaque,
+    Permute,
+    Recipe,
+    Reshape,
+    Slice,
+    Source,
+    rebuilt,
+)
 
 TILE_ITEMS = 2**21
 
@@ -89,14 +99,46 @@ def tiles(shape: tuple[int, ...]) -> Iterator[Tile]:
 
 
 def pieces(*recipes: Recipe) -> Iterator[tuple[torch.Tensor, ...]]:
-    """The same tile of each, in turn. One that is no view is read whole."""
-    readers = [
-        view.reader() if (view := view_of(each)) else each.read().__getitem__
-        for each in recipes
-    ]
-    for tile in tiles(recipes[0].shape):
+    """The same tile of each, in turn. What allows no tiles is read whole."""
+    shape, readers = recipes[0].shape, list(map(reader, recipes))
+    for tile in bands(shape) if any(map(packed, recipes)) else tiles(shape):
         pairs = zip(readers, recipes, strict=True)
         yield tuple(read(tile).to(recipe.dtype) for read, recipe in pairs)
+
+
+def bands(shape: tuple[int, ...]) -> Iterator[Tile]:
+    """Tiles of whole rows."""
+    height = max(1, TILE_ITEMS // max(1, math.prod(shape[1:])))
+    return ((slice(start, start + height),) for start in range(0, shape[0], height))
+
+
+def packed(recipe: Recipe) -> Opaque | None:
+    """The matrix of packed rows that `recipe` is, if its views change nothing."""
+    inner = recipe
+    while isinstance(inner, Permute | Reshape):
+        inner = inner.of
+    if not (isinstance(inner, Opaque) and inner.packed and inner.shape == recipe.shape):
+        return None
+    blank = Source(inner.dtype, inner.shape, "", inner.read)
+    view = view_of(rebuilt(recipe, lambda step: blank if step == inner else step))
+    return inner if view and view.window.is_contiguous() else None
+
+
+def operand_rows(recipe: Opaque) -> Callable[[Tile], list[torch.Tensor]]:
+    """Reads what some rows of a packed matrix are made of."""
+    rows = recipe.shape[0]
+    readers = [
+        reader(Reshape(each.dtype, (rows, math.prod(each.shape) // rows), each))
+        for each in recipe.operands
+    ]
+    return lambda band: [read(band) for read in readers]
+
+
+def reader(recipe: Recipe) -> Callable[[Tile], torch.Tensor]:
+    if matrix := packed(recipe):
+        operands = operand_rows(matrix)
+        return lambda band: matrix.function(*operands(band))
+    return view.reader() if (view := view_of(recipe)) else recipe.read().__getitem__
 
 
 def _read(extent: Extent, window: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
 import onnx2fx
+from onnx2fx.reader.recipes import Opaque
+from onnx2fx.updating import tiles
 from tests.dequantize.models import cnn, quantised, text_model
 from tests.ops.quantized_support import codes, microsoft, scales
 from tests.support import arguments, parse, randn, run_onnxruntime
@@ -112,6 +115,40 @@ SCHEMES = {
 def test_schemes(name, tmp_path):
     build, rounding, tolerance = SCHEMES[name]
     check(*build(), tmp_path, rounding, tolerance)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_a_new_head(form, per_channel, tmp_path):
+    original, feeds = cnn()
+    model = quantised(original, feeds, tmp_path, form, per_channel=per_channel)
+    trip = Trip(model, tmp_path, dequantize=True)
+    old, head = trip.module.head, nn.Linear(8, 7)
+    # The outputs must stay within the range that the old ones were calibrated for.
+    head.load_state_dict(
+        {k: v[[4, 3, 2, 1, 0, 1, 2]] * 0.4 for k, v in old.state_dict().items()}
+    )
+    trip.module.head = head
+    assert max(trip.update().rounding.values()) < 0.03
+    trip.compare(feeds, atol=0.03 * abs(run_onnxruntime(model, feeds)[0]).max())
+
+
+def test_more_packed_rows(tmp_path):
+    model, feeds = n_bits(codes(U8, 5, 2))
+    trip = Trip(model, tmp_path, dequantize=True)
+    [(name, _)] = trip.module.named_children()
+    setattr(trip.module, name, nn.Linear(40, 9, bias=False))
+    assert max(trip.update().rounding.values()) < 0.1
+    trip.compare(feeds, atol=0.2)
+
+
+def test_bands_of_rows_give_what_the_whole_gives(tmp_path, monkeypatch):
+    trip = Trip(n_bits(codes(U8, 5, 2))[0], tmp_path, dequantize=True).train(0.05)
+    first, whole = trip.update(), trip.out.read_bytes()
+    monkeypatch.setattr(tiles, "TILE_ITEMS", 80)
+    monkeypatch.setattr(Opaque, "undo", None)
+    assert trip.update().rounding == pytest.approx(first.rounding)
+    assert trip.out.read_bytes() == whole
 
 
 def test_blocks_that_training_left_alone_keep_their_bits(tmp_path):
