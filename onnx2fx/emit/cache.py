@@ -46,6 +46,7 @@ class CacheInterface:
     def _take_together(self, layout: Layout) -> None:
         graph, inputs = self.graph, placeholders(self.graph)
         [past] = graph.find_nodes(op="call_function", target=cache.grouped)
+        self.is_read = bool(past.users)
         taken = {identifier(notes(node).name or "x", "input") for node in inputs}
         with graph.inserting_before(inputs[layout.start]):
             starred = [
@@ -83,7 +84,11 @@ class CacheInterface:
             in [ast.dump(qualified(h)) for h in self.helpers]
         )
         end = grouping[0] + 1
-        method.body[end:end] = cache_checks(self.required, layout, names, grouping[1])
+        checks = cache_checks(self.required, layout, names, grouping[1])
+        if not (checks or self.is_read):  # `--fix` has dropped the branch that did
+            unused: Any = method.body[end - 1]
+            method.body[end - 1] = ast.Expr(unused.value)
+        method.body[end:end] = checks
         method.body[:0] = self._star(method.args, layout)
         return names
 

@@ -67,6 +67,31 @@ def test_a_fixed_branch_keeps_the_names_and_compiles(merged, module, given):
     )
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_it_trains_with_no_cache_passed(merged, fixed):
+    flag = {"use_cache_branch": False}
+    module = onnx2fx.load(merged, fix=flag if fixed else {}).train()
+    original = copy.deepcopy(seq2seq.original()[1])
+    inputs = arguments(merged, BOTH[0])[:2]
+    module(*inputs, **{} if fixed else flag)[0].square().sum().backward()
+    original(*inputs)[0].square().sum().backward()
+    got, wanted = (
+        {n: p.grad for n, p in m.named_parameters()} for m in (module, original)
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_the_flag_decides_whether_a_cache_is_read(merged, module):
+    given = feeds(past=3) | {"use_cache_branch": np.array([False])}
+    expected, inputs = run_onnxruntime(merged, given), arguments(merged, given)
+    assert_same(module(*inputs), expected)
+    assert_same(module(*inputs[:2], use_cache_branch=True), expected)
+    assert (
+        "use_cache"
+        not in code_of(merged).partition("class Model")[0].split('"""', 2)[2]
+    )
+
+
 def test_keys_with_the_suffix_still_load(module):
     trained = {key: value + 1 for key, value in module.state_dict().items()}
     old = {

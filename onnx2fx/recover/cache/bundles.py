@@ -73,7 +73,7 @@ def add_call(
     return create(graph, "call_function", target, args, noted=Notes(known))
 
 
-def _called(node: fx.Node, module: Module) -> Module | None:
+def called_once(node: fx.Node, module: Module) -> Module | None:
     """The submodule that `node` calls, if nothing else does."""
     found = module.find(notes(node).path) if node.op == "call_module" else None
     return found if isinstance(found, Module) and len(found.calls) == 1 else None
@@ -111,7 +111,7 @@ def _hand_on(
         return _taken(bundles[span], span, wanted, layout)
 
     for call in graph.find_nodes(op="call_module"):
-        inner = _called(call, module)
+        inner = called_once(call, module)
         passed = {slots[n]: i for i, n in enumerate(call.args) if n in slots}
         others = (n for n in call.all_input_nodes if n not in slots)
         # An empty cache takes its batch and device from another argument.
@@ -203,7 +203,11 @@ def _return_bundles(
         node = returned[index]
         call = node.args[0] if op_name(node) == "getitem" else node
         is_result = call is node or info(call).parts is not None
-        if is_result and uses[node] == len(node.users) == 1 and _called(call, module):
+        if (
+            is_result
+            and uses[node] == len(node.users) == 1
+            and called_once(call, module)
+        ):
             makers[call][slot] = node
     kept = [node for i, node in enumerate(returned) if i not in places.values()]
     loose = {slot: returned[index] for slot, index in places.items()}
@@ -248,7 +252,7 @@ def _receive_bundles(
     made: dict[Slot, fx.Node],
     is_stack: bool,
 ) -> dict[Span, fx.Node]:
-    inner = _called(call, module)
+    inner = called_once(call, module)
     assert inner
     places: dict[Slot, Any] = {slot: node.args[1] for slot, node in made.items()}
     spans = _return_bundles(inner, layout, places)

@@ -170,7 +170,11 @@ def _find_homes(order: list[Step]) -> dict[Path, Node]:
             origins.setdefault(step.home, origin)
             weighted.update([step.home] if weights(step.node) else [])
     layers = weighted - {path[:end] for path in origins for end in range(len(path))}
-    is_named = any(origins)
+    is_named, learned = any(origins), set[Step]()
+    for step in order:  # a size doesn't tie a step to the weights that it is read from
+        ties = (need for need in step.needs if not (need.is_shared and _is_size(need)))
+        if learned.intersection(ties) or (not step.is_choice and weights(step.node)):
+            learned.add(step)
     for step in calls:
         step.home = step.home[:-1] if step.home in layers else step.home
     for step in reversed(order):
@@ -182,7 +186,7 @@ def _find_homes(order: list[Step]) -> dict[Path, Node]:
             step.home = (str(step.rank),) if is_last else common_prefix(homes)
         elif homes and (step.is_choice or not step.home):
             step.home = common_prefix(homes)
-        elif not (step.is_shared or step.is_choice or weights(step.node)):
+        elif not (step.is_shared or step.is_choice or step in learned):
             step.home = common_prefix([step.home, *homes])
     for step in order:
         makers = [need for need in step.needs if not need.is_shared]
@@ -191,6 +195,10 @@ def _find_homes(order: list[Step]) -> dict[Path, Node]:
         elif makers and picks_result(step.node):
             step.home = makers[0].home
     return origins
+
+
+def _is_size(step: Step) -> bool:
+    return info(step.node).host
 
 
 def _blocks(order: list[Step]) -> list[list[Step]]:

@@ -88,10 +88,11 @@ class _Weaver:
         noted.random = any(notes(s.node).random for s in block if not s.is_choice)
         args = self.test, first, second
         branch = create(self.graph, "call_function", control.branch, args, {}, noted)
-        for index, step in enumerate(wanted):
-            given = [notes(v) for v in step.values if isinstance(v, fx.Node)]
-            names = (each.name for each in given if each.origin and step.users)
-            noted = Notes(parts[index], origin, name=next(filter(None, names), None))
+        names = list(map(_name, wanted))
+        for index, (step, name) in enumerate(zip(wanted, names, strict=True)):
+            if name and names.count(name) > 1 and not step.users:
+                name = f"{name}_out"
+            noted = Notes(parts[index], origin, name=name)
             self.made[step] = create(
                 self.graph,
                 "call_function",
@@ -157,6 +158,11 @@ class _Weaver:
             name = names.pop() if len(names) == 1 else None
             self.sizes[first, second] = dims.fresh(name, low)
         return self.sizes.get((first, second), first)
+
+
+def _name(step: Step) -> str | None:
+    given = (notes(value) for value in step.values if isinstance(value, fx.Node))
+    return next((each.name for each in given if each.origin and each.name), None)
 
 
 def _info(value: Any) -> Info:
