@@ -73,7 +73,8 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
     aliases, literals = {}, {}
     for key, data in tensors.items():
         path = original_path(data) or ()
-        is_quantised = QUANTISED.search(data.name) or key.endswith(_SCALES)
+        is_codes = QUANTISED.search(data.name) or data.dtype == torch.uint8
+        is_quantised = is_codes or key.endswith(_SCALES)
         if not data.loose and not is_quantised:
             continue
         names = [".".join(path), "_".join(path)] if path else []  # the second is flat

@@ -39,6 +39,7 @@ def test_the_modules_are_the_originals(int4):
     assert isinstance(layers[0].attn.qkv_proj, nn.Linear)
     assert layers[0].attn.qkv_proj.bias.shape == (64,)
     assert not [key for key in module.state_dict() if "MatMul" in key]
+    assert "q, k, v = self.qkv_proj(x).split(" in code_of(model)
 
 
 @each_precision
@@ -104,7 +105,11 @@ def test_a_packed_table_with_zero_points_is_an_embedding(bits, dequantize):
     zeros = draw(0, 256, (9, -(-3 * bits // 8)), np.uint8)
     model = parse(text, 21, codes=codes, scales=randn(9, 3), zeros=zeros)
     feeds = [{"ids": np.array([[8, 0, 3], [3, -1, 2]])}, {"ids": np.zeros((1, 0), int)}]
-    [table] = check(model, *feeds, dequantize=dequantize).children()
+    module = check(model, *feeds, dequantize=dequantize)
+    [table] = module.children()
+    if not dequantize:  # under the file's names, as the first release had them
+        state = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+        module.load_state_dict({key: torch.tensor(x) for key, x in state.items()})
     assert isinstance(table, nn.Embedding)
     assert table.weight.is_floating_point() == dequantize
 

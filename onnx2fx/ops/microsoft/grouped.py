@@ -7,6 +7,7 @@ import torch
 from onnx2fx.errors import InvalidModelError
 from onnx2fx.ir.coerce import Int
 from onnx2fx.ir.info import Info
+from onnx2fx.ir.nodes import op_name
 from onnx2fx.ir.values import Tensor, call
 from onnx2fx.ops import attention_steps as steps
 from onnx2fx.ops.microsoft import DOMAIN, refuse
@@ -114,6 +115,8 @@ def _heads(
 ) -> list[Tensor]:
     counts = [count, shared, shared]
     if key is not None and value is not None:
+        _name_piece(query, "q")
+        _name_piece(key, "k")
         return list(map(split_heads, (query, key, value), counts))
     if key is not None or value is not None:
         raise InvalidModelError("key and value must be given together")
@@ -121,6 +124,15 @@ def _heads(
     batch, _, tokens, size = steps.sizes_of(packed, 4)
     infos = tuple(Info(query.dtype, (batch, n, tokens, size)) for n in counts)
     return packed.split(counts, dim=1).typed(parts=infos).unpack(3)
+
+
+def _name_piece(x: Tensor, name: str) -> None:
+    """Name the piece of a joint projection that `x` is, but for a norm of each head."""
+    node = x.node
+    while op_name(node) in ("reshape", "rms_norm"):
+        node = node.all_input_nodes[0]
+    if op_name(node) == "getitem":
+        Tensor(node).named(name)
 
 
 def _positions(given: Tensor | None, q: Tensor, lengths: Tensor, total: Any) -> Tensor:
