@@ -11,9 +11,10 @@ def top_k(
     eager = not (torch.compiler.is_compiling() or is_recording())
     if eager and x.is_cpu and 0 < k < x.shape[dim] // 4:  # a full sort is slow there
         values, indices = x.topk(k + 1, dim, largest)
-        apart = values.diff(dim=dim).abs() > 0
+        values, following = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
+        apart = values > following if largest else values < following
         if apart.all():
-            return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
+            return values, indices.narrow(dim, 0, k)
         if apart.select(dim, -1).all():  # the right ones, perhaps in the wrong order
             indices = indices.narrow(dim, 0, k).sort(dim=dim).values
             values, order = top_k(x.gather(dim, indices), k, dim, largest)
