@@ -84,6 +84,8 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name = getattr(func, "__name__", "")
+        if func == torch.Tensor.is_cpu.__get__:
+            return False  # so that the code takes the path that it takes on a GPU
         if name in _READS:
             self.found.host_reads.add(name)
         result = func(*args, **kwargs or {})

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -35,38 +34,38 @@ class DynamicLinear(nn.Linear):
         self.weight = self.weight.reshape(self.in_features, self.out_features)
 
     def forward(self, x: Tensor) -> Tensor:
+        rows = x.detach().float().reshape(-1, self.in_features)
         # A last row of zeros puts zero in the range, and becomes the zero point.
-        rows = F.pad(x.detach().float().reshape(-1, self.in_features), (0, 0, 0, 1))
+        rows = torch.cat([rows, rows.new_zeros(1, self.in_features)])
         low, high = rows.aminmax()
         # By a tensor: CUDA divides by a number through its reciprocal, rounding twice.
         step = ((high - low) / low.new_full((), 255)).clamp_min_(2**-126)
         codes = rows.div_(step).round_().sub_(low.div(step).round_()).clamp_(0, 255)
         sums = self.multiply(codes)
-        y = (sums[:-1] - sums[-1]).float().mul_(step * self.scale.float())
-        y = y.view(*x.shape[:-1], self.out_features)
-        if self.training and x.requires_grad:  # so that backward holds no floats
-            y = with_gradient_of(checkpoint(self.smooth, x, use_reentrant=False), y)
-        elif x.requires_grad:
-            y = with_gradient_of(self.smooth(x), y)
-        return y.to(x.dtype) if self.bias is None else y.to(x.dtype) + self.bias
-
-    def smooth(self, x: Tensor) -> Tensor:
-        return x.float() @ ((self.weight.float() - self.zero_point) * self.scale)
+        y = sums[:-1].sub_(sums[-1]).view(*x.shape[:-1], self.out_features)
+        y = y.float().mul_(step * self.scale.float())
+        if x.requires_grad:
+            weight = (self.weight.float() - self.zero_point) * self.scale
+            y = with_gradient_of(x.float() @ weight, y)
+        y, bias = y.to(x.dtype), self.bias
+        return y if bias is None else y.add_(bias)
 
     def multiply(self, codes: Tensor) -> Tensor:
         """The exact int32 product with the weight, less its zero point."""
-        weight, zero = self.weight, self.zero_point.int()
+        weight, zero = self.weight, self.zero_point
         if HAS_VNNI and codes.is_cpu and not is_recording():
             if weight.dtype == torch.uint8:
-                weight, zero = (weight ^ 128).view(torch.int8), zero - 128
-            sums = torch._int_mm(codes.byte(), weight)
+                weight, zero = (weight ^ 128).view(torch.int8), zero.int() - 128
+            sums = torch._int_mm(codes.short().byte(), weight)  # faster through int16
+            if not (torch.compiler.is_compiling() or zero.any()):
+                return sums
         else:  # float32 is exact for 256 terms
             parts = zip(codes.split(256, dim=1), weight.split(256), strict=True)
             device = "cpu" if codes.is_meta else codes.device.type
             with torch.autocast(device, enabled=False):
                 first, *others = ((a @ b.float()).int() for a, b in parts)
             sums = sum(others, start=first)
-        return sums.addcmul_(codes.sum(dim=1, keepdim=True).int(), zero, value=-1)
+        return sums.addcmul_(codes.sum(dim=1, keepdim=True).int(), zero.int(), value=-1)
 
 
 class DynamicConv(nn.Module):

@@ -61,6 +61,8 @@ def test_both_int8_products_are_exact(dtype, per_channel, vnni, monkeypatch):
         )
         weight = filled(layer).weight, layer.scale, layer.zero_point
         noise = torch.randn(*batch, inputs)
+        if outputs == 18:  # symmetric
+            layer.zero_point.fill_(128 if dtype == torch.uint8 else 0)
         for x in (noise, noise.abs() + 9, -noise.abs(), noise * 0):
             assert torch.equal(layer(x), dynamic_linear(x, *weight) + layer.bias)
     assert ("_int_mm" in operators(layer, x)) == vnni
@@ -131,6 +133,12 @@ def test_the_choice_of_kernel_breaks_no_graph(kind, monkeypatch):
         x = torch.randn(rows, 64)
         torch.testing.assert_close(compiled(x), layer(x))
     assert ("_int_mm" in operators(compiled, x)) == (kind is DynamicLinear)
+
+
+def test_a_dynamic_layers_bias_trains():
+    layer = filled(DynamicLinear(8, 3))
+    layer(torch.randn(5, 8)).sum().backward()
+    assert layer.bias.grad.tolist() == [5, 5, 5]
 
 
 def test_a_dynamic_layer_refuses_rows_of_another_width():

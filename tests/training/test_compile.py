@@ -77,6 +77,12 @@ def test_faults_are_noticed(fault, kind):
     assert getattr(devices.watch(fault, [torch.ones(2, 2)]), kind)
 
 
+def test_a_read_counts_on_the_path_that_a_gpu_takes():
+    x = [torch.ones(2)]
+    assert not devices.watch(lambda x: x.is_cpu and bool(x.any()), x).host_reads
+    assert devices.watch(lambda x: x.is_cpu or bool(x.any()), x).host_reads
+
+
 def test_fake_cuda_notices_a_tensor_on_the_cpu():
     with pytest.raises(RuntimeError, match="device"):
         devices.run_on_fake_cuda(original(Transformer), Transformer.inputs())
