@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from onnx2fx.runtime.quantization import dynamic_conv, with_gradient_of
 from onnx2fx.runtime.quantized_layers import hold_integers, window_of

@@ -22,6 +22,7 @@ from onnx2fx.compare import (
     widened,
 )
 from onnx2fx.reader.model import Graph
+from onnx2fx.verification.grids import Grid, grids
 from onnx2fx.verification.hooks import Hook
 from onnx2fx.verification.precision import RTOL, coarse_values, quantises
 
@@ -58,6 +59,9 @@ class Matcher(Hook):
             if value.numel():
                 alike[value.dtype, value.shape].append(name)
         self.groups = {kind: self._group(names) for kind, names in alike.items()}
+        self.grids: defaultdict[torch.Size, dict[str, Grid]] = defaultdict(dict)
+        for name, grid in grids(graph, values).items():
+            self.grids[values[name].shape][name] = grid
 
     def _group(self, names: list[str]) -> tuple[Any, ...]:
         scales = [scale_of(self.values[name]) for name in names]
@@ -71,8 +75,19 @@ class Matcher(Hook):
         return names, samples, torch.tensor(scales), torch.tensor(limits)
 
     def visit(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (tensor.dtype, tensor.shape) not in self.groups:
+        errors = self._matches(tensor)
+        on_grid = {} if errors else self._matches_as_codes(tensor)
+        errors |= on_grid
+        self.seen.update(errors)
+        if not self.steer or not errors or min(errors.values()) == 0:
             return tensor
+        name = min(errors, key=errors.__getitem__)
+        value = self.values[name]
+        return self.grids[tensor.shape][name].floats(value) if on_grid else value
+
+    def _matches(self, tensor: torch.Tensor) -> dict[str, float]:
+        if (tensor.dtype, tensor.shape) not in self.groups:
+            return {}
         names, samples, scales, limits = self.groups[tensor.dtype, tensor.shape]
         got = tensor.detach().cpu()
         # A few items rule out nearly all values cheaply.
@@ -81,10 +96,20 @@ class Matcher(Hook):
         for index in (rough <= limits).nonzero().flatten().tolist():
             if (error := self._error(got, names[index])) is not None:
                 errors[names[index]] = error
-        self.seen.update(errors)
-        if not self.steer or not errors or min(errors.values()) == 0:
-            return tensor
-        return self.values[min(errors, key=errors.__getitem__)]
+        return errors
+
+    def _matches_as_codes(self, tensor: torch.Tensor) -> dict[str, float]:
+        """A quantised layer gives the floats that its integers stand for."""
+        if tensor.dtype != torch.float32 or tensor.shape not in self.grids:
+            return {}
+        got, errors = tensor.detach().cpu(), {}
+        sample = _sample(got).float()
+        for name, grid in self.grids[tensor.shape].items():
+            if grid.codes(sample) is None or (codes := grid.codes(got)) is None:
+                continue
+            if (error := _few_steps(codes, self.values[name])) is not None:
+                errors[name] = error
+        return errors
 
     def agrees(self, got: Any, name: str) -> bool:
         if describe(got) != describe(self.values[name]):
@@ -96,14 +121,18 @@ class Matcher(Hook):
         wanted = self.values[name]
         if torch.equal(got, wanted):
             return 0.0
-        steps = (widened(got) - widened(wanted)).abs()
         if is_inexact(got):
+            steps = (widened(got) - widened(wanted)).abs()
             near = self.tolerances[name].compare(got, wanted).ok
             return float(steps.nan_to_num(0).double().mean()) if near else None
-        if name not in self.quantised:
-            return None
-        few = steps.sum() <= max(1, _ROUNDING_SHARE * got.numel())
-        return float(steps.mean()) if few and steps.max() <= 1 else None
+        return _few_steps(got, wanted) if name in self.quantised else None
+
+
+def _few_steps(got: torch.Tensor, wanted: torch.Tensor) -> float | None:
+    """The mean difference of integers, if rounding the other way explains it."""
+    steps = (widened(got) - widened(wanted)).abs()
+    few = steps.sum() <= max(1, _ROUNDING_SHARE * got.numel())
+    return float(steps.mean()) if few and steps.max() <= 1 else None
 
 
 def _step_tolerances(

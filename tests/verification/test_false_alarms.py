@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 import onnx2fx
+from onnx2fx.reader import read
+from onnx2fx.verification.steering import Matcher
 from tests.support import parse, randn
 from tests.verification.test_wrong_edits import verified
 
@@ -67,6 +70,26 @@ def test_a_quantised_output_may_be_one_step_off(tmp_path):
     ):
         edit = body.format(items, change)
         assert verified(model, tmp_path / str(index), edit, inputs=inputs).ok is ok
+
+
+def test_the_floats_of_a_quantised_layer_are_steered_as_its_integers():
+    model = parse("""g (float[9, 50] x) => (y) <float s = {0.1}, uint8 z = {7}> {
+        y = QuantizeLinear(x, s, z)
+    }""")
+    codes = torch.arange(450).view(9, 50).byte()
+    right = (codes.float() - 7) * 0.1
+    for steps, steered in [
+        ((1,), True),
+        ((2,), False),
+        ((0.5,), False),
+        (9 * (1,), False),
+    ]:
+        matcher = Matcher({"y": codes}, read(model).graph, None, 0, steer=True)
+        shifted = codes.float()
+        shifted[0, : len(steps)] += torch.tensor(steps)
+        got = (shifted - 7) * 0.1
+        assert torch.equal(matcher.visit(got), right if steered else got)
+        assert ("y" in matcher.seen) == steered
 
 
 def test_a_dequantised_module_may_differ_where_the_model_saturates():
