@@ -60,7 +60,9 @@ def build(engine: str, job: Job, device: str) -> tuple[Callable, list]:
     model = model.eval().to(device)
     if engine in (COMPILED, ORIGINAL_COMPILED):
         torch.compiler.reset()
-        model = torch.compile(model)
+        # The recipe in docs/performance.md. Freezing is set in the environment.
+        torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+        model = torch.compile(model, options={"cpp_wrapper": True})
     return model, [torch.tensor(x, device=device) for x in job.feed.values()]
 
 
