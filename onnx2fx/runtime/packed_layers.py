@@ -67,7 +67,7 @@ class PackedLinear(Packed, nn.Linear):
             return False
         fits = self.out_features % 2 == self.in_features % self.block_size == 0
         plain = x.is_cpu and x.dtype == torch.float32 and not self.weight.is_inference()
-        return self.bits == 4 and fits and plain and 0 < x.numel() <= 3 * x.shape[-1]
+        return self.bits == 4 and fits and plain and 0 < x.numel() <= 4 * x.shape[-1]
 
     def look_up(self, row: Tensor) -> Tensor:
         """Sum each block of the weight's columns as a bag of embeddings, in float32."""
