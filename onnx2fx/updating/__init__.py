@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from onnx2fx.conversion import title
 from onnx2fx.errors import Error, UnsupportedError, UsageError, about
+from onnx2fx.ops.registry import CUSTOM
 from onnx2fx.options import Options
 from onnx2fx.output.paths import weights_beside
 from onnx2fx.output.stamp import stamped_options
@@ -54,16 +55,18 @@ def update(
             "; pass its state_dict() as the weights"
         )
     options, generated = stamped_options(module), Generated.read(module)
+    if generated.has_plugins and not CUSTOM:
+        raise UsageError(
+            f"{generated.path} has custom operators; call onnx2fx.update in Python, "
+            "after importing the plugin that registers them"
+        )
     beside = weights_beside(generated.path)
     weights = beside if weights is None else weights
     state = read_state(weights)
-    inputs = [
-        generated.path,
-        beside,
-        *([] if isinstance(weights, Mapping) else [weights]),
-    ]
+    inputs = [generated.path, beside]
+    inputs += [] if isinstance(weights, Mapping) else [Path(weights)]
     with about(source):
-        files = Files(Document(source), Path(out), map(Path, inputs), force)
+        files = Files(Document(source), Path(out), inputs, force)
         return _Job(source, options, generated, state, files).run()
 
 
@@ -122,7 +125,9 @@ class _Job:
                 self.doubts.append(f"{module.path} has been edited")
             if module.is_older or not module.edited:
                 return older.claims(model, made, module, state, self.doubts)
-            module.check_methods(made.code)
+            shared = state.keys() & made.tensors.keys()
+            resized = any(state[k].shape != made.tensors[k].shape for k in shared)
+            module.check_methods(made.code, resized)
         check_keys(state, made.tensors)
         claims = [
             Claim(key, stored.recipe, state[key], made.uses[key])

@@ -18,6 +18,7 @@ class Generated:
     tree: ast.Module
     version: str | None  # None if it has lost its stamp
     edited: bool
+    has_plugins: bool
 
     @classmethod
     def read(cls, file: str | os.PathLike[str]) -> "Generated":
@@ -34,8 +35,9 @@ class Generated:
             edited = not stamp.module_entries(path)
         except OutputError:
             edited = True
-        versions = re.findall(r"^# version: (.*)$", code, re.MULTILINE)
-        return cls(path, tree, versions[-1] if versions else None, edited)
+        entries = dict(re.findall(r"^# (version|options): (.*)$", code, re.MULTILINE))
+        has_plugins = "plugin" in entries.get("options", "").split()
+        return cls(path, tree, entries.get("version"), edited, has_plugins)
 
     def equals(self, code: str) -> bool:
         """Comments, docstrings and layout don't count."""
@@ -45,7 +47,7 @@ class Generated:
     def is_older(self) -> bool:
         return self.version not in (None, onnx2fx.__version__)
 
-    def check_methods(self, code: str) -> None:
+    def check_methods(self, code: str, resized: bool) -> None:
         """Refuse an edit of what the module computes. Only sizes can go back."""
         own, printed = _functions(self.tree), _functions(_parsed(code))
         if own.keys().isdisjoint(printed):
@@ -54,7 +56,7 @@ class Generated:
                 "from this model"
             )
         for name, function in printed.items():
-            if name in own and _shape_of(own[name]) != _shape_of(function):
+            if name in own and _text(own[name], resized) != _text(function, resized):
                 raise UnsupportedError(
                     f"{name} in {self.path} has been edited (line {own[name].lineno}), "
                     "but only weights can go back, not code; to write the weights "
@@ -73,22 +75,18 @@ def _parsed(code: str) -> ast.Module:
 
 
 def _functions(tree: ast.Module) -> dict[str, ast.FunctionDef]:
-    found = {}
-    for node in tree.body:
-        is_class = isinstance(node, ast.ClassDef)
-        owner, members = (
-            (f"{node.name}.", node.body)
-            if isinstance(node, ast.ClassDef)
-            else ("", [node])
-        )
-        for member in members:
-            if isinstance(member, ast.FunctionDef) and member.name != (
-                "__init__" if is_class else "load"
-            ):
-                found[owner + member.name] = member
-    return found
+    """Those that compute: constructors and `load` only build the model."""
+    classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
+    scopes = [("", tree.body), *((f"{cls.name}.", cls.body) for cls in classes)]
+    return {
+        owner + node.name: node
+        for owner, body in scopes
+        for node in body
+        if isinstance(node, ast.FunctionDef) and node.name not in ("__init__", "load")
+    }
 
 
-def _shape_of(function: ast.FunctionDef) -> str:
-    """Whole numbers are left out: they may be sizes, which running the two checks."""
-    return re.sub(r"Constant\(value=\d+\)", "size", ast.dump(function))
+def _text(function: ast.FunctionDef, resized: bool) -> str:
+    """With new sizes, any whole number may be one; running the module checks those."""
+    text = ast.dump(function)
+    return re.sub(r"Constant\(value=\d+\)", "size", text) if resized else text

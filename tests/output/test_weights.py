@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import onnx2fx
-from benchmarks import large_models
+from benchmarks import large_models, large_update
 from onnx2fx.output import chunks
 from onnx2fx.output.weights import write_weights
 from onnx2fx.reader.dtypes import NATIVE
@@ -86,6 +86,10 @@ def test_model_over_2_gb(tmp_path):
         assert in_child(lambda: onnx2fx.convert(source, out), 600, DATA=cap) == 0
         assert (out / "big.safetensors").stat().st_size > 2**31
         assert in_child(load_and_run, 600) == 0
+        large_update.mark(out / "big.safetensors")
+        paths = source, out / "big.py", out / "new.onnx"
+        assert in_child(lambda: onnx2fx.update(*paths), 600, DATA=cap) == 0
+        large_update.check(source, out / "new.onnx")
     finally:
         shutil.rmtree(tmp_path)
 

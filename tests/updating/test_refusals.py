@@ -56,6 +56,22 @@ def test_an_edited_forward(trip):
     assert "Model.forward in" in trip.refusal()
 
 
+def test_an_edited_number(tmp_path):
+    model = parse(
+        "g (float[N, 4] x) => (y) { h = MatMul(x, w) y = Softmax(h) }", w=randn(4, 4)
+    )
+    trip = Trip(model, tmp_path).train()
+    edit(trip, "softmax(dim=-1)", "softmax(dim=-3)")
+    assert "Model.forward in" in trip.refusal()
+
+
+def test_custom_operators_need_their_plugin(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnx2fx.updating.CUSTOM", {})
+    trip = Trip(linear(), tmp_path)
+    edit(trip, "# options: none", "# options: plugin")
+    assert "importing the plugin" in trip.refusal()
+
+
 def test_comments_are_no_edit(trip):
     edit(
         trip,
