@@ -48,6 +48,7 @@ python dev.py models run --quick  # small downloads only; CI runs this
 python dev.py models run yolov8n piper
 python dev.py models run --all    # about 25 GB of disk
 python dev.py models fitness minilm --backend inductor
+python dev.py models update minilm
 python dev.py models docs
 ```
 

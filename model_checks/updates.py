@@ -25,7 +25,7 @@ from onnx2fx.reader import read
 from onnx2fx.reader.protos import all_tensors
 
 _STEP = 0.02  # of each parameter's root mean square
-_QUANTISED_STEP = 0.2  # a smaller one would be rounded away
+_FOUR_BITS = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
 _MARGIN = 3  # times the source's own distance from its dequantised module
 _WORST_ROUNDING = 0.2  # four bits are off by about 0.1
 
@@ -64,19 +64,15 @@ def _run(check: Check, scratch: Path) -> list[str]:
     _require(_contents(out) == _contents(source), "unchanged weights came back changed")
 
     module = runpy.run_path(str(path))["load"]()
-    # Where onnxruntime can't run the file rightly, its conversion stands in for it.
-    is_runnable = not (folder / "oracle.onnx").exists()
     names = [port.name for port in read(source).graph.inputs]
     feeds = [{name: feed[name] for name in names} for feed in saved_feeds(folder)]
 
     def of_file(file: Path) -> list[list[np.ndarray]]:
-        if not is_runnable:
-            return module_outputs(onnx2fx.load(file), feeds)
-        runner = session(file)
+        runner = session(_runnable(file, folder, scratch))
         return [outputs(runner, feed) for feed in feeds]
 
     untrained, original = module_outputs(module, feeds), of_file(source)
-    _perturb(module, _QUANTISED_STEP if quantised else _STEP)
+    _perturb(module, _step(source) if quantised else _STEP)
     save_file(module.state_dict(), weights := scratch / "tuned.safetensors")
     result = onnx2fx.update(source, path, out, weights, force=True)
     trained, updated = module_outputs(module, feeds), of_file(out)
@@ -97,6 +93,30 @@ def _run(check: Check, scratch: Path) -> list[str]:
         _require(error <= check.compare.limit, f"the error is {error:.1e}")
         _require(stale > error or not result.changed, "the weights make no difference")
     return [*facts, f"error {error:.1e} against {stale:.1e} before"]
+
+
+def _step(source: Path) -> float:
+    """A few times the rounding error, or most of it would be rounded away."""
+    ops = {node.op for node in read(source).graph.all_nodes()}
+    return 0.2 if ops & _FOUR_BITS else 0.04
+
+
+def _runnable(file: Path, folder: Path, scratch: Path) -> Path:
+    """Where onnxruntime needs a twin of the model, that twin with `file`'s weights."""
+    if not (path := folder / "oracle.onnx").exists():
+        return file
+    twin = onnx.load(path)
+    old, new = (
+        {t.name: t for t in onnx.load(each.resolve()).graph.initializer}
+        for each in (folder / "model.onnx", file)
+    )
+    own = {tensor.name: tensor for tensor in twin.graph.initializer}
+    for name, tensor in new.items():
+        if tensor != old.get(name):
+            _require(name in own, f"the twin has no tensor {name!r}")
+            own[name].CopyFrom(tensor)
+    onnx.save(twin, scratch / "oracle.onnx")
+    return scratch / "oracle.onnx"
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from onnx2fx.lower import numbers
+from onnx2fx.reader.recipes import Opaque
 from onnx2fx.reader.stored import Stored
 
 _MAX_INSPECTED_ITEMS = 2**22
@@ -156,6 +157,11 @@ def _are_sinusoids(rows: torch.Tensor, noise: float) -> bool:
 
 def _head(stored: Stored, count: int) -> torch.Tensor:
     """The first items, without reading the others from the file."""
+    if isinstance(recipe := stored.recipe, Opaque) and recipe.packed:
+        height, width = recipe.shape
+        rows = (each.read().reshape(height, -1) for each in recipe.operands)
+        first = recipe.function(*(each[: -(-count // width)] for each in rows))
+        return first.flatten()[:count]
     if stored.extent is None:
         return stored.read().flatten()[:count]
     length = count * stored.dtype.itemsize
