@@ -50,6 +50,29 @@ GPT2 = {"vocab_size": 1024, "n_embd": 64, "n_layer": 6, "n_head": 4, "n_position
 T5 = {"vocab_size": 1024, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 4}
 T5 |= {"num_heads": 4, "decoder_start_token_id": 0}
 LFM2 = DECODER | {"layer_types": ["conv", "conv", "full_attention"] * 2}
+# The builder slides only the listed layers. onnxruntime leaves a cache's unused rows
+# undefined, so the window is shorter than every input.
+MISTRAL = DECODER | {"sliding_window": 4, "layer_types": ["sliding_attention"] * 6}
+HYBRID = DECODER | {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128}
 
 # onnxruntime's CPU kernels widen float16 to float32, so it rounds less often.
 HALF = Comparison(largest_error, 1e-2, "float16, and node by node", node_by_node=True)
@@ -89,6 +112,8 @@ def _save_source(folder, repo=None, kind=None, config=None):
     config = pretrained(tf.AutoConfig, repo) if repo else getattr(tf, kind)(**config)
     if config.model_type == "whisper":
         auto = tf.AutoModelForSpeechSeq2Seq
+    elif hasattr(config, "vision_config"):
+        auto = tf.AutoModelForImageTextToText
     elif config.is_encoder_decoder:
         auto = tf.AutoModelForSeq2SeqLM
     else:
@@ -149,7 +174,7 @@ def optimum(path, task="text-generation", **model):
     unfused,
     precision="int4",
     kind="MistralConfig",
-    config=DECODER | {"sliding_window": 16},
+    config=MISTRAL,
 )
 @check(
     "lfm2_genai",
@@ -176,6 +201,13 @@ def optimum(path, task="text-generation", **model):
     precision="int4",
     repo=SMOLLM,
 )
+@check(
+    "qwen3_5_moe_genai_int4",
+    GENAI,
+    precision="int4",
+    kind="Qwen3_5MoeConfig",
+    config={"text_config": HYBRID, "vision_config": VISION},
+)
 def genai(path, precision, **model):
     """The model builder, with its defaults."""
     import transformers as tf
@@ -194,7 +226,8 @@ def genai(path, precision, **model):
         runpy.run_path(str(builder), run_name="__main__")
     if precision == "int4":
         without_int8_rounding(path, path.with_name("oracle.onnx"))
-    return decoder_feeds(path, config.head_dim)
+    text = config.get_text_config()
+    return decoder_feeds(path, text.head_dim, getattr(text, "sliding_window", None))
 
 
 @check("llama_fp16", TOOLS, compare=HALF, base="llama")

@@ -8,10 +8,11 @@ from model_checks.toolkit.runtime import oracle
 _ENCODER_LENGTH = 9
 
 
-def decoder_feeds(path, head_size=None):
+def decoder_feeds(path, head_size=None, window=None):
     """A padded prompt with an empty cache, then one token after the model's own cache.
 
-    `head_size` is for files that declare it as a symbol.
+    `head_size` is for files that declare it as a symbol, and `window` for those
+    with a sliding cache.
     """
     random = np.random.default_rng(0)
     graph = onnx.load(path, load_external_data=False).graph
@@ -20,7 +21,7 @@ def decoder_feeds(path, head_size=None):
         def size(label):
             if "+" in label or "total" in label:
                 return past + new
-            known = {"batch": batch, "kv_cache_dim": head_size}
+            known = {"batch": batch, "kv_cache_dim": head_size, "sliding": window}
             known |= {"encoder": _ENCODER_LENGTH, "past": past}
             return next((n for word, n in known.items() if word in label), new)
 
@@ -28,7 +29,7 @@ def decoder_feeds(path, head_size=None):
             if name == "use_cache_branch":
                 return np.array([past > 0])
             if name == "position_ids":
-                return np.tile(np.arange(past, past + new), (batch, 1))
+                return np.broadcast_to(np.arange(past, past + new), shape)
             if name == "input_ids":
                 return random.integers(3, 1000, shape)
             if "mask" in name:
@@ -44,7 +45,8 @@ def decoder_feeds(path, head_size=None):
         }
 
     prompt, earlier, step = feed(2, 7, 0), feed(3, 5, 0), feed(3, 1, 5)
-    for name in filter(lambda name: "mask" in name, prompt):
+    # onnxruntime takes no padded prompt into a sliding cache.
+    for name in filter(lambda name: "mask" in name and not window, prompt):
         prompt[name][1, -2:] = 0
     # On a cache of noise, onnxruntime is itself over 1e-4 from float64.
     _, *present = oracle(path.parent).run(None, earlier)
