@@ -305,7 +305,7 @@ def _cache(flow: Flow, node: fx.Node, past: Any, new: Any, *_: Any, **__: Any) -
 
 @rule(
     """attention.visible_keys attention.causal_mask attention.pad_mask
-    attention.padding_bias attention.evicted_rows"""
+    attention.padding_bias attention.sliding_mask"""
 )
 def _mask(flow: Flow, node: fx.Node, *_: Any, **__: Any) -> None:
     """These measure queries and keys, but don't count their heads."""
