@@ -14,7 +14,6 @@ from onnx2fx.reader.dtypes import (
     FLOAT6E3M2,
     NARROW,
     ONNX_TYPES,
-    POWER_OF_TWO,
     bit_width,
     torch_dtype,
 )
@@ -102,7 +101,7 @@ def _wide_float(x: Tensor) -> Tensor:
 def _to_float8(
     x: Tensor, dtype: torch.dtype, saturate: bool, round_mode: str
 ) -> Tensor:
-    if dtype == POWER_OF_TWO:
+    if dtype == torch.float8_e8m0fnu:
         if round_mode not in ("up", "down", "nearest"):
             raise InvalidModelError(f"round_mode can't be {round_mode!r}")
         return call(casts.to_power_of_two, x, round_mode, saturate=saturate)

@@ -323,6 +323,8 @@ def _smooth(x: Tensor, method: Method, space: list[Change]) -> Tensor | None:
         amount = {"size": tuple(change.size for change in space)}
     else:
         return None
+    if not lone and "antialias" in options:
+        return call(runtime.antialiased, x, mode, **amount)
     if not lone:
         return call(F.interpolate, x, **amount, mode=mode, **options)
     if options:

@@ -1,7 +1,7 @@
 """What a conversion was made from, as the stamp records it."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def _add_message(digest: xxhash.xxh3_128, value: Any) -> None:
         digest.update(value.raw_data)
     elif isinstance(value, onnx.ModelProto | onnx.GraphProto):
         for field, content in value.ListFields():
-            for item in content if field.is_repeated else [content]:
+            for item in content if isinstance(content, MutableSequence) else [content]:
                 digest.update(f"\0{field.name}\0".encode())
                 _add_message(digest, item)
     else:

@@ -14,7 +14,6 @@ from safetensors import safe_open
 from onnx2fx.errors import UnsupportedError
 from onnx2fx.output import stamp
 from onnx2fx.output.chunks import LIFETIME, Chunker, as_bytes
-from onnx2fx.reader.dtypes import POWER_OF_TWO
 from onnx2fx.reader.stored import Stored
 
 Progress = Callable[[int, int], None]  # bytes written, and bytes in all
@@ -38,7 +37,7 @@ TYPE_CODES = {
     torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
     torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    **({POWER_OF_TWO: "F8_E8M0"} if POWER_OF_TWO else {}),
+    torch.float8_e8m0fnu: "F8_E8M0",
 }
 
 

@@ -27,6 +27,7 @@ from onnx2fx.passes.fuse.recurrent import fuse_recurrences
 from onnx2fx.passes.layout import choose_layouts, natives
 from onnx2fx.passes.numerics import allow_other_dtypes
 from onnx2fx.passes.numerics.attention_masks import halve_lowest_masks
+from onnx2fx.passes.numerics.mps import warn_of_mps
 from onnx2fx.passes.numerics.spectrum_angles import guard_phases
 from onnx2fx.passes.runner import Pass, each_graph
 from onnx2fx.passes.sharing import separate_stored, share_subexpressions
@@ -121,4 +122,5 @@ def passes(options: Options) -> list[Pass]:
         Pass("present_attention", each_graph(attention_operands.present_operands)),
         Pass("separate_stored", each_graph(separate_stored)),
         Pass("allow_other_dtypes", lambda program: allow_other_dtypes(program.graph)),
+        Pass("warn_of_mps", warn_of_mps),
     ]

@@ -8,7 +8,6 @@ from onnx2fx.errors import UnsupportedError
 
 # The standard's numbers, for types that older releases of onnx have no name for.
 FLOAT8E8M0, UINT2, INT2, FLOAT6E2M3, FLOAT6E3M2 = range(24, 29)
-POWER_OF_TWO: torch.dtype | None = getattr(torch, "float8_e8m0fnu", None)  # from 2.7
 
 NATIVE: dict[int, torch.dtype] = {
     T.FLOAT: torch.float32,
@@ -30,7 +29,7 @@ NATIVE: dict[int, torch.dtype] = {
     T.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz,
     T.FLOAT8E5M2: torch.float8_e5m2,
     T.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
-    **({FLOAT8E8M0: POWER_OF_TWO} if POWER_OF_TWO else {}),
+    FLOAT8E8M0: torch.float8_e8m0fnu,
 }
 
 # Types that torch can't compute with: their width in bits, and what holds them.

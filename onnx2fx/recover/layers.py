@@ -88,7 +88,7 @@ def as_stateless_layer(node: fx.Node) -> Layer | None:
         return None
     if name == "flatten" and len(node.args) == 1:
         return None  # the function starts at axis 0, the layer at 1
-    if len(node.args) - 1 > len(names) or {"antialias", "dtype"} & node.kwargs.keys():
+    if len(node.args) - 1 > len(names) or "dtype" in node.kwargs:
         return None
     return Layer(
         STATELESS[name], dict(zip(names, node.args[1:], strict=False), **node.kwargs)

@@ -23,9 +23,9 @@ def wrap_to_bits(x: Tensor, bits: int, signed: bool) -> Tensor:
 
 def round_to_bits(x: Tensor, mantissa_bits: int, smallest_normal: float) -> Tensor:
     """Round to a shorter mantissa, with ties to even. The exponent has no top."""
-    magnitude = x.detach().abs().clamp(smallest_normal, 2.0**100)
-    leading_bit = magnitude / (2 * torch.frexp(magnitude).mantissa)
-    step: Tensor = leading_bit / 2**mantissa_bits
+    magnitude = x.detach().float().abs().clamp(smallest_normal, 2.0**100)
+    leading_bit = (magnitude.view(torch.int32) & 0x7F800000).view(torch.float32)
+    step: Tensor = leading_bit.to(x.dtype) / 2**mantissa_bits
     return (x / step).round() * step
 
 

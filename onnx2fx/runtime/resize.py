@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,18 @@ def interpolate_smooth(x: Tensor, size: Sequence[int], mode: str) -> Tensor:
             x = x.narrow(axis, 0, 1)
     y: Tensor = F.interpolate(x, size=list(size), mode=mode)
     return y
+
+
+def antialiased(x: Tensor, mode: str, **amount: Any) -> Tensor:
+    """`F.interpolate`, as two products where that needs a gradient, which MPS lacks."""
+    y: Tensor = F.interpolate(x.detach(), mode=mode, antialias=True, **amount)
+    if not x.requires_grad and y.shape[3] > 1:  # torch is wrong for one column
+        return y
+    for count in (y.shape[3], y.shape[2]):
+        eye = torch.eye(x.shape[3], dtype=x.dtype, device=x.device)[None, None]
+        weights = F.interpolate(eye, (count, x.shape[3]), mode=mode, antialias=True)
+        x = (F.linear(x, weights[0, 0])).mT
+    return x
 
 
 def round_to_float32(number: float) -> float:

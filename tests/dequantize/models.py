@@ -25,8 +25,8 @@ def cnn():
             i = Flatten (h)
             y = Gemm <transB = 1> (i, "head.weight", "head.bias")
         }""",
-        low=randn() * 0,
-        high=randn() * 0 + 6,
+        low=np.array(0, np.float32),
+        high=np.array(6, np.float32),
         **{
             "stem.weight": randn(4, 3, 3, 3),
             "stem.bias": randn(4),

@@ -1,5 +1,7 @@
 """Converts a model, changes its weights, and puts them back."""
 
+from collections.abc import MutableSequence
+
 import onnx
 import pytest
 import torch
@@ -60,10 +62,12 @@ class Trip:
 
 def outline(message):
     """All of a model but the numbers in its tensors."""
+    if isinstance(message, MutableSequence):
+        return list(map(outline, message))
     if not hasattr(message, "ListFields"):
         return message
     return [
-        (field.name, [*map(outline, value)] if field.is_repeated else outline(value))
+        (field.name, outline(value))
         for field, value in message.ListFields()
         if not field.name.endswith("_data") and field.name != "floats"
     ]

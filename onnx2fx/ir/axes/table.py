@@ -111,7 +111,7 @@ _NAMES: dict[str, AxisRule] = {
     max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices lp_pool1d
     lp_pool2d lp_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
     interpolate resize.interpolate_nearest resize.interpolate_smooth windows.pad_same
-    """: keeps_first(2),
+    resize.antialiased""": keeps_first(2),
     "grid_sample sampling.grid_sample": per_sample(),
     "sampling.deform_conv": keeps_first(1, 2, "mask"),
     "windows.sliding_windows": per_sample(extra=1),
