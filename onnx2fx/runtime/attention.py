@@ -119,7 +119,8 @@ def update_cache(
     """At least `total` rows: those of `past`, `new` up to row `lengths`, then zeros."""
     past = new[:, :, :0] if past is None else past
     places = last_positions(lengths, new.shape[2])[:, None, :, None]
-    cache = F.pad(past, (0, 0, 0, max(total - past.shape[2], 0)))
+    room = max(total - past.shape[2], 0)
+    cache = torch.cat([past, new.new_zeros(*new.shape[:2], room, new.shape[3])], dim=2)
     unused = torch.arange(cache.shape[2], device=new.device)[:, None] > places[:, :, :1]
     return cache.masked_fill(unused, 0).scatter(2, places.expand_as(new), new)
 

@@ -189,7 +189,9 @@ def test_a_checkpoint_in_the_files_layout_still_loads():
         "fc.zero": np.int8(3),
     }
     module, x = check(parse(text, **tensors), X), torch.from_numpy(X["x"])
-    fresh = onnx2fx.load(parse(text, **{k: 0 * v for k, v in tensors.items()}))
+    fresh = onnx2fx.load(
+        parse(text, **{k: np.zeros_like(v) for k, v in tensors.items()})
+    )
     fresh.load_state_dict({key: torch.tensor(v) for key, v in tensors.items()})
     assert isinstance(fresh.fc, nn.Linear)
     assert torch.equal(fresh(x), module(x))
