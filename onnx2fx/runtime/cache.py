@@ -51,6 +51,8 @@ def mixed_by_layer(
         return [()] * count
     slots = [(i, part.format(i)) for part, layers in parts.items() for i in layers]
     slots = slots if by_part else sorted(slots, key=lambda slot: slot[0])
+    if count > max(slots)[0] + 1:
+        raise TypeError("CACHE_NAMES lacks the layers that were added")
     if len(given) > len(slots):
         raise TypeError(f"the cache has {len(slots)} tensors, but got {len(given)}")
     needed = [name for i, name in slots if i < count]

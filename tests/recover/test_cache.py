@@ -207,6 +207,18 @@ def test_a_model_with_more_layers_takes_more_caches():
     assert_agrees(larger(*feeds.values()), net, feeds)
 
 
+def test_a_hybrid_refuses_a_cache_that_leaves_out_new_layers():
+    net, module = Decoder(**LAYOUTS["hybrid"]), onnx2fx.load(exported("hybrid"))
+    module.model.layers.append(module.model.layers[0])
+    with pytest.raises(TypeError, match="lacks the layers that were added"):
+        module(*net.feeds(past=2).values())
+
+
+def test_the_length_of_a_hybrid_does_not_depend_on_the_number_of_layers():
+    codes = [code_of(Decoder("cca" * n, by_part=True).export()) for n in (2, 3)]
+    assert len(codes[0].splitlines()) == len(codes[1].splitlines())
+
+
 class Hybrid(torch.nn.Module):
     """Only the layers of one kind take a second input, and none has a cache."""
 
