@@ -10,6 +10,7 @@ from dataclasses import replace
 import onnx
 import torch
 
+import onnx2fx
 from model_checks.comparisons import Comparison, largest_error
 from model_checks.expectations import at_most
 from model_checks.registry import Origin, check
@@ -94,6 +95,20 @@ def unfused(generated):
     return f"{wrapped[0]} is no nn.Linear" if wrapped else None
 
 
+def as_unmerged(generated):
+    """A merged decoder has the modules and the weights of the one without a past."""
+    merged = generated.module
+    plain = onnx2fx.load(generated.source.with_name("export") / "decoder_model.onnx")
+    trees = [
+        {(n, type(m).__name__) for n, m in x.named_modules()} for x in (merged, plain)
+    ]
+    if strays := trees[0] ^ trees[1]:
+        return f"only one of the two decoders has {min(strays)}"
+    own, wanted = merged.state_dict(), plain.state_dict()
+    same = own.keys() == wanted.keys() and all(own[k].equal(wanted[k]) for k in own)
+    return None if same else "its weights are not the unmerged decoder's"
+
+
 def all_in_layers(generated):
     keys = generated.module.state_dict()
     strays = [k for k in keys if not k.startswith(("embeddings.", "encoder.layer."))]
@@ -127,11 +142,20 @@ def _save_source(folder, repo=None, kind=None, config=None):
 
 @check("llama", OPTIMUM, kind="LlamaConfig", config=DECODER)
 @check("gpt2", OPTIMUM, kind="GPT2Config", config=GPT2)
-@check("t5_merged", OPTIMUM, task="text2text-generation", kind="T5Config", config=T5)
+@check(
+    "t5_merged",
+    OPTIMUM,
+    as_unmerged,
+    task="text2text-generation",
+    kind="T5Config",
+    config=T5,
+)
 @check("smollm2_optimum", _of(SMOLLM, OPTIMUM), repo=SMOLLM)
 @check(
     "whisper_merged",
     _of(WHISPER, OPTIMUM),
+    at_most(280),
+    as_unmerged,
     task="automatic-speech-recognition",
     repo=WHISPER,
 )

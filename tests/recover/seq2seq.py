@@ -20,7 +20,7 @@ class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
-            setattr(self, name, nn.Linear(WIDTH, WIDTH))
+            setattr(self, name, nn.Linear(WIDTH, WIDTH, bias=name != "k_proj"))
 
     def forward(self, x, memory=None, past=(), mask=None):
         def heads(y):
