@@ -12,7 +12,7 @@ import torch
 import onnx2fx
 from model_checks.environment import ensure_built
 from model_checks.errors import UnavailableError
-from model_checks.fitness import compiling, devices, extras
+from model_checks.fitness import compiling, devices, extras, sizes
 from model_checks.fitness.compiling import error, gradient_error, gradients, outputs_of
 from model_checks.fitness.limits import (
     GRAPH_BREAKS,
@@ -196,5 +196,6 @@ STEPS: dict[str, Callable[[Candidate], None]] = {
     "half": _half,
     "compile": _compile,
     "export": _export,
+    "sizes": sizes.doubled,
     "extras": _extras,
 }

@@ -18,7 +18,7 @@ from onnx2fx.emit.constructor import constructor
 from onnx2fx.emit.custom import CustomSources
 from onnx2fx.emit.forward import forward
 from onnx2fx.emit.helpers import Helpers, is_helper
-from onnx2fx.emit.loading import load_source
+from onnx2fx.emit.loading import load_source, table_reading
 from onnx2fx.ir.identifiers import unique
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes
@@ -63,6 +63,8 @@ def print_file(program: Program, title: str) -> Printed:
     values, trees = {}, []
     for cls in program.classes:
         body = constructor(cls, names)
+        if cls is program.root.cls and program.tables:
+            body[0].body += table_reading(program.tables)  # type: ignore[attr-defined]
         if not cls.sequential:
             is_root = cls is program.root.cls
             graph = cached.graph if cached and is_root else cls.forward

@@ -20,6 +20,7 @@ from onnx2fx.ir.module import (
     Parameter,
     Repeat,
     Size,
+    Written,
 )
 from onnx2fx.ir.notes import Path
 from onnx2fx.recover.constructors import defaults
@@ -76,6 +77,12 @@ class _Printer:
                 keys: Any = [constant(name) for name, _ in entries]
                 values = [self.value(item) for _, item in entries]
                 return call(qualified(target), ast.Dict(keys, values))
+            case New(str(method), (tensor, *sizes)):
+                return call(
+                    ast.Attribute(self.value(tensor), method), *self.items(sizes)
+                )
+            case Written(text):
+                return ast.parse(text, mode="eval").body
             case New():
                 return self._call(value)
             case Repeat(item, 1):

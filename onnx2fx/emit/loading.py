@@ -1,4 +1,16 @@
-"""The generated file's `load`."""
+"""How the generated file reads its weights."""
+
+import ast
+from collections.abc import Sequence
+
+from onnx2fx.emit.syntax import constant
+
+_TABLES = """\
+path = Path(__file__).with_suffix(".safetensors")  # It has the fixed tables.
+for name, table in self.named_buffers():
+    if name.split(".")[-1] in tables and path.exists() and not table.is_meta:
+        table.copy_(load_file(path)[name])
+"""
 
 _STRICT = '''\
 def load(
@@ -42,3 +54,9 @@ def load(
 
 def load_source(has_sizes: bool) -> str:
     return _RESIZING if has_sizes else _STRICT
+
+
+def table_reading(names: Sequence[str]) -> list[ast.stmt]:
+    """The end of `Model.__init__`. Training can't find a fixed table's numbers."""
+    listed = ast.Assign([ast.Name("tables")], constant(list(names)))
+    return [listed, *(ast.Expr(ast.Name(line)) for line in _TABLES.splitlines())]

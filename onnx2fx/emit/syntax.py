@@ -24,6 +24,7 @@ _NAMESPACES = {
     "torch.linalg.": torch.linalg,
     "torch.fft.": torch.fft,
     "torch.special.": torch.special,
+    "nn.init.": nn.init,
 }
 
 

@@ -31,9 +31,8 @@ class Module:
     # For each member that only some instances have: its flag, and the member or one
     # like it. The other instances have an Identity.
     optional: dict[str, tuple[str, Member]] = field(default_factory=dict)
-    # What follows from `Model`'s keywords: its number of items, and tensors' shapes.
-    length: Named | None = None
-    shapes: Mapping[Stored, tuple[int, ...]] = field(default_factory=dict)
+    length: Named | None = None  # its number of items, if that is a keyword
+    starts: Mapping[Stored, New] = field(default_factory=dict)  # the program's
 
     def at(self, path: Path) -> Module:
         """The submodule, which is added if it is missing."""
@@ -169,10 +168,17 @@ class Growing:
 
 
 @dataclass(frozen=True)
+class Written:
+    """An expression of numbers, which are no sizes."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class New:
     """A call in `__init__`. Its arguments may be sizes and other calls."""
 
-    target: Any  # a torch class or function, or a `ModuleClass`
+    target: Any  # a torch class or function, a `ModuleClass`, or a method's name
     args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
 

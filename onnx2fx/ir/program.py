@@ -9,7 +9,7 @@ from torch import fx
 from onnx2fx.ir.cache import CachePorts
 from onnx2fx.ir.dims import Dim
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.module import Module, ModuleClass
+from onnx2fx.ir.module import Module, ModuleClass, New
 from onnx2fx.ir.notes import Path
 from onnx2fx.ir.requirements import Requirement
 from onnx2fx.ir.steps import Step
@@ -58,6 +58,8 @@ class Program:
     size_names: dict[Dim, str] = field(default_factory=dict)  # by their axes' uses
     sizes: dict[str, int] = field(default_factory=dict)  # `Model`'s keywords
     shapes: dict[Stored, tuple[int, ...]] = field(default_factory=dict)  # with `Named`
+    starts: dict[Stored, New] = field(default_factory=dict)  # in a new `Model()`
+    tables: list[str] = field(default_factory=list)  # the buffers that it must read
     is_transformer: bool = False
     classes: list[ModuleClass] = field(default_factory=list)  # each after those it uses
     # For each layer and lone tensor, the ONNX values that its uses compute.

@@ -31,6 +31,7 @@ from onnx2fx.recover.size_names import name_sizes
 from onnx2fx.recover.sizing import find_keywords
 from onnx2fx.recover.sizing.stacks import count_layers
 from onnx2fx.recover.sizing.tidying import tidy_heads
+from onnx2fx.recover.starts import choose_starts, settle_tables
 from onnx2fx.recover.ties import note_results, settle_ties
 from onnx2fx.recover.transposed import make_transposed_linears
 from onnx2fx.recover.twins import weave_branches
@@ -62,10 +63,12 @@ def recovery_passes(options: Options) -> list[Pass]:
         Pass("find_keywords", find_keywords),
         Pass("tidy_heads", tidy_heads),
         Pass("note_results", note_results),
+        Pass("choose_starts", choose_starts),
         Pass("outline", partial(outline, flat=flat)),
         Pass("bundle_cache", bundle_cache),
         Pass("roll_loops", roll_loops),
         Pass("count_layers", count_layers),
+        Pass("settle_tables", settle_tables),
         Pass("make_classes", make_classes),
         Pass("name_classes", name_classes),
         Pass("name_values", name_values),

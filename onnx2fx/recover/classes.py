@@ -43,7 +43,7 @@ def make_classes(program: Program) -> None:
     levels: defaultdict[int, list[Module]] = defaultdict(list)
     _height(program.root, levels, {})
     for _, module in program.root.modules():
-        module.shapes = program.shapes
+        module.starts = program.starts
     floors, levels = _floors(levels), defaultdict(list)
     _height(program.root, levels, floors)
     for height in sorted(levels):

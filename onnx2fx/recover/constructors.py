@@ -46,7 +46,7 @@ def contents(module: Module) -> tuple[list[New | Repeat], list[tuple[Path, Any]]
     nodes = all_nodes(module.forward)
     loops = [n.args[0] for n in nodes if n.target is containers.children]
     looped = {notes(n).path for n in loops if isinstance(n, fx.Node)}
-    writer = _Writer(order, looped, module.shapes)
+    writer = _Writer(order, looped, module.starts)
     items = writer.items(module, ())
     writer.assign_named(module, ())
     return items, writer.assignments
@@ -106,7 +106,7 @@ def anchors(module: Module) -> dict[torch.dtype, Path]:
 class _Writer:
     order: dict[Path, int]
     looped: set[Path]  # the modules whose named members a loop runs in turn
-    shapes: Mapping[Stored, tuple[int, ...]]
+    starts: Mapping[Stored, New]
     assignments: list[tuple[Path, Any]] = field(default_factory=list)
 
     def assign_named(self, module: Module, path: Path) -> None:
@@ -160,7 +160,8 @@ class _Writer:
 
     def new(self, module: Member, path: Path) -> New:
         if isinstance(module, Stored):
-            return _new_tensor(module, self.shapes.get(module, module.shape))
+            holder = nn.Parameter if module.learned else nn.Buffer
+            return New(holder, (self.starts.get(module) or _zeros(module),))
         if isinstance(module, Layer):
             return _new_layer(module)
         if module.cls:
@@ -219,10 +220,9 @@ def _run_of(made: list[New]) -> Repeat | None:
     return Repeat(replace(made[0], kwargs=tuple(kwargs)), len(made))
 
 
-def _new_tensor(data: Stored, shape: tuple[int, ...]) -> New:
+def _zeros(data: Stored) -> New:
     dtype = () if data.dtype == torch.float32 else (("dtype", data.dtype),)
-    zeros = New(torch.zeros, (*map(symbolic, shape),) or ((),), dtype)
-    return New(nn.Parameter if data.learned else nn.Buffer, (zeros,))
+    return New(torch.zeros, data.shape or ((),), dtype)
 
 
 def _new_layer(layer: Layer) -> New:

@@ -18,13 +18,13 @@ from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import info, remove_dead_code
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.program import Program
-from onnx2fx.recover.sizing import doubts, kernels
+from onnx2fx.recover.sizing import branches, doubts, kernels
 from onnx2fx.recover.sizing.flow import Flow, Sizes
 from onnx2fx.recover.sizing.roles import Candidate, candidates, residual_streams
 from onnx2fx.recover.sizing.system import Growth, System, Unknown
 from onnx2fx.recover.sizing.tidying import leave_size_out
 
-__all__ = ["find_keywords", "kernels"]
+__all__ = ["branches", "find_keywords", "kernels"]  # the modules register their rules
 
 
 def find_keywords(program: Program) -> None:
@@ -95,7 +95,8 @@ def _write(program: Program, flow: Flow, named: Mapping[Unknown, Named]) -> None
         if not changes(sizes):
             return known
         pairs = zip(known.shape or (), sizes or (), strict=True)
-        return replace(known, shape=tuple(number(s) if s else dim for dim, s in pairs))
+        shape = (number(size) if isinstance(dim, int) else dim for dim, size in pairs)
+        return replace(known, shape=tuple(shape))
 
     for node, shapes in flow.shapes.items():
         if parts := info(node).parts:
@@ -107,8 +108,7 @@ def _write(program: Program, flow: Flow, named: Mapping[Unknown, Named]) -> None
         fx.node.map_aggregate(args, found.append)
         if changes(found):
             node.args = tuple(fx.node.map_aggregate(args, number))
-            if node.target == "reshape":
-                leave_size_out(node)
+            leave_size_out(node)
     for user, settings in flow.settings.items():
         new = {name: number(size) for name, size in settings.items() if changes([size])}
         if isinstance(user, Layer):

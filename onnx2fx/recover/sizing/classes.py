@@ -75,7 +75,7 @@ class _Finder:
             name = step_name(node)
             if name not in ("softmax", "log_softmax", "argmax", "sigmoid"):
                 continue
-            sizes = self.flow.shapes[node.args[0]][0] or []
+            sizes = self.flow.static(node.all_input_nodes[0])
             if name == "sigmoid":
                 found = self._first(sizes[:0:-1] or sizes)
                 maps += [] if _is_row(sizes) else found
@@ -90,7 +90,7 @@ class _Finder:
     def raw(self) -> Iterator[_Axis]:
         """Those of logits: by an output's name, or a row that a deep model gives."""
         for name, node in zip(self.outputs, results(self.flow.graph), strict=False):
-            sizes = self.flow.shapes[node][0] or []
+            sizes = self.flow.static(node)
             deep = len(self.kernels) > 1 and len(self.outputs) == 1
             plain = deep and _is_row(sizes) and not _OTHERS.search(name)
             if (_SCORES.search(name) or plain) and self._is_bare(node):
@@ -114,7 +114,7 @@ class _Finder:
 
     def _axis(self, size: Unknown) -> _Axis | None:
         growth = self.flow.system.grow({size: Fraction(1)}, self.held)
-        if not growth:
+        if not growth or any(slope.denominator > 1 for slope in growth.values()):
             return None
         heads: dict[fx.Node, Fraction] = {}
         for kernel in self.kernels.values():
@@ -123,10 +123,11 @@ class _Finder:
         if not heads or not self.early.isdisjoint(heads):
             return None
         segments = self.flow.system.segments.get(size, [size])
-        count = sum(each.value for each in segments if each.root in growth)
-        # With several anchors to a cell, each has a box, then objectness, then classes.
-        if size.value - count == _BOX and min(heads.values()) > 1:
-            count -= 1
+        others = sum(each.value for each in segments if each.root not in growth)
+        # A detector's row has a box first, and with anchors also an object's score.
+        anchored, count = min(heads.values()) > 1, size.value
+        if others in (_BOX, _BOX + 1) and (anchored or len(heads) > 1):
+            count -= _BOX + 1 if anchored else others
         whole = all(_width(self.kernels[node]) == count for node in heads)
         return _Axis(size, count, frozenset(heads), whole) if count else None
 

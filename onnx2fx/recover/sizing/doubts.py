@@ -36,12 +36,12 @@ def fix_checked_inputs(flow: Flow, required: Iterable[Requirement]) -> None:
 
 def fix_counted_axes(flow: Flow) -> None:
     """A position may look up a table of labels, and a sum be divided by its length."""
-    for node in flow.graph.nodes:
+    for node in flow.shapes:
         name = op_name(node)
         if name in ("argmax", "argmin") or (
             name in ("max", "min") and info(node).parts
         ):
-            if not _is_only_returned(node):
+            if node.graph is not flow.graph or not _is_only_returned(flow, node):
                 fix(*_reduced(flow, node))
         elif name in ("sum", "norm", "linalg_vector_norm"):
             sizes = _reduced(flow, node)
@@ -55,16 +55,19 @@ def _reduced(flow: Flow, node: fx.Node) -> list[Unknown]:
     return [size for size in sizes if size and size.root not in kept]
 
 
-def _is_only_returned(positions: fx.Node) -> bool:
-    """Or compared, or listed beside boxes."""
+def _is_only_returned(flow: Flow, positions: fx.Node) -> bool:
+    """Maybe as labels, or beside boxes."""
 
     def users(node: fx.Node) -> list[fx.Node]:
         is_float = (dtype := info(node).dtype) and dtype.is_floating_point
-        return [] if is_float and not info(node).parts else [*node.users]
+        ends = node in flow.labels or (is_float and not info(node).parts)
+        return [] if ends else [*node.users]
 
     def is_harmless(node: fx.Node, user: fx.Node) -> bool:
         moves = has(user, Trait.SELECTS | Trait.CAST) and user.args[0] is node
-        return moves or user.op == "output" or has(user, Trait.JOIN)
+        return (
+            moves or user in flow.labels or user.op == "output" or has(user, Trait.JOIN)
+        )
 
     nodes = depth_first([positions], users)
     return all(is_harmless(node, user) for node in nodes for user in users(node))

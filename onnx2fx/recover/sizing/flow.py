@@ -1,22 +1,24 @@
 """Follows static sizes along the data flow, and writes down what each call demands.
 
-A size is fixed unless a rule shows how it can change. So is all that touches a branch,
-a loop or a call without a rule.
+A size is fixed unless a rule shows how it can change. So is all that touches a loop,
+or a call without a rule.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from onnx2fx.ir.axes import axes_of
 from onnx2fx.ir.axes.routes import Axes, Undecided
-from onnx2fx.ir.dims import Shape
+from onnx2fx.ir.info import Info
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.nodes import all_nodes, bodies, info, layer, op_name, stored
 from onnx2fx.ir.ops import Trait, has, op_named
 from onnx2fx.reader.stored import Stored
+from onnx2fx.recover.sizing.estimates import Estimates
 from onnx2fx.recover.sizing.system import Size, System, Unknown, fix, is_free, unify
 
 Sizes = list[Size]
@@ -65,12 +67,17 @@ class Flow:
         self.kernels: list[Kernel] = []
         self.attentions: list[tuple[Size, Size]] = []  # the queries' and keys' heads
         self.weights: set[fx.Node] = set()  # learned tensors, and views of them
+        self.labels: set[fx.Node] = set()  # each `labels[scores.argmax(dim=1)]`
+        self.estimates = Estimates()
+        self.visit(graph)
+
+    def visit(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
             self._visit(node)
 
     def __getitem__(self, node: Any) -> Sizes:
         """The sizes of a tensor."""
-        if not isinstance(node, fx.Node) or not info(node).is_tensor:
+        if not isinstance(node, fx.Node) or not _is_tensor(info(node)):
             raise Undecided
         return self.part(node, 0)
 
@@ -87,9 +94,15 @@ class Flow:
             self.tensors[data] = [Unknown(size) for size in data.shape]
         return self.tensors[data]
 
-    def fix(self, *nodes: fx.Node) -> None:
+    def static(self, node: fx.Node) -> Sizes:
+        """A tensor's sizes, less those that are only a factor of an axis."""
+        pairs = zip(self.shapes[node][0] or (), info(node).shape or (), strict=False)
+        return [size if isinstance(dim, int) else None for size, dim in pairs]
+
+    def fix(self, *nodes: fx.Node, part: int | None = None) -> None:
         for node in nodes:
-            fix(*(size for sizes in self.shapes[node] for size in sizes or ()))
+            shapes = self.shapes[node] if part is None else [self.shapes[node][part]]
+            fix(*(size for sizes in shapes for size in sizes or ()))
 
     def set(self, key: fx.Node | Layer, **sizes: Any) -> None:
         """Say which sizes a call's keywords are, or a layer's."""
@@ -100,15 +113,13 @@ class Flow:
 
     def _visit(self, node: fx.Node) -> None:
         known = info(node)
-        self.shapes[node] = [
-            _unknowns(each.shape) if each.is_tensor else None
-            for each in known.parts or [known]
-        ]
+        self.estimates.learn(node)
+        self.shapes[node] = [*map(self._unknowns, known.parts or [known])]
         if data := stored(node):
             self.shapes[node] = [self.of(data)]
             if data.learned:
                 self.weights.add(node)
-            else:
+            elif not all(map(scores_behind, node.users)):
                 self.fix(node)
         elif node.op not in ("placeholder", "output"):
             try:
@@ -116,6 +127,12 @@ class Flow:
             except _NO_RULE:
                 self.fix(node, *node.all_input_nodes)
                 self._fix_members(node)
+
+    def _unknowns(self, known: Info) -> Sizes | None:
+        if known.shape is None or not _is_tensor(known):
+            return None
+        values = map(self.estimates.factor, known.shape)
+        return [None if value is None else Unknown(value) for value in values]
 
     def _call(self, node: fx.Node) -> None:
         called = layer(node)
@@ -166,6 +183,14 @@ class Flow:
         return any(any(sizes or ()) for sizes in self.shapes[node])
 
 
+def scores_behind(node: fx.Node) -> fx.Node | None:
+    """The `argmax`, if `node` looks its result up in a list of labels."""
+    table, index = node.args if op_name(node) == "getitem" else (None, None)
+    data = stored(table)
+    is_list = data and len(data.shape) == 1 and data.dtype in (torch.int32, torch.int64)
+    return index if is_list and op_name(index) == "argmax" else None  # type: ignore[return-value]
+
+
 def _reduces(node: fx.Node) -> bool:
     return op_name(node) not in (
         "softmax",
@@ -194,7 +219,5 @@ def same(a: Sizes, b: Sizes) -> None:
         unify(*pair)
 
 
-def _unknowns(shape: Shape | None) -> Sizes | None:
-    if shape is None:
-        return None
-    return [Unknown(dim) if isinstance(dim, int) else None for dim in shape]
+def _is_tensor(known: Info) -> bool:
+    return known.is_tensor or known.containers == ("optional",)

@@ -25,6 +25,12 @@ from onnx2fx.recover.sizing.views import lookup, written
 from onnx2fx.runtime.affine import ChannelAffine, ScalarAffine
 from onnx2fx.runtime.linear import TransposedLinear
 
+# These make one mask for all heads.
+_MASKS = [
+    f"attention.{name}"
+    for name in ("visible_keys", "causal_mask", "sliding_mask", "padding_bias")
+]
+
 
 def _layers(*classes: type) -> Callable[[Rule], Rule]:
     """Registers a rule that gets the layer, and the sizes of its weight."""
@@ -270,7 +276,8 @@ def _attention(
     flow: Flow, node: fx.Node, *args: Any, enable_gqa: bool = False, **kwargs: Any
 ) -> None:
     """The size of a head is fixed, since a scale or a rotary table follows from it."""
-    q, k, v, *mask = _operands(flow, *args, *kwargs.values())
+    given = [x for x in (*args, *kwargs.values()) if op_name(x) not in _MASKS]
+    q, k, v, *mask = _operands(flow, *given)
     if not len(q) == len(k) == len(v) == 4:
         raise Undecided
     for sizes in (q, k, v, flow[node], *mask):
@@ -303,10 +310,7 @@ def _cache(flow: Flow, node: fx.Node, past: Any, new: Any, *_: Any, **__: Any) -
         fix(batch, *rest)
 
 
-@rule(
-    """attention.visible_keys attention.causal_mask attention.pad_mask
-    attention.padding_bias attention.sliding_mask"""
-)
+@rule(" ".join([*_MASKS, "attention.pad_mask"]))
 def _mask(flow: Flow, node: fx.Node, *_: Any, **__: Any) -> None:
     """These measure queries and keys, but don't count their heads."""
     flow.fix(node)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from torch import fx
 
 from onnx2fx.ir import control
+from onnx2fx.ir.cache import CACHES
+from onnx2fx.ir.containers import is_vacant
 from onnx2fx.ir.formulas import Formula, Named
 from onnx2fx.ir.layer import Layer
 from onnx2fx.ir.module import Module
@@ -34,6 +36,8 @@ def count_layers(program: Program) -> None:
         uses = (node for p, node in reads if p == path and node.op == "get_attr")
         if picks or not all(map(_runs_all, uses)) or not _can_start_anew(stack):
             return
+    if program.cache and not _follows_layers(program, len(stacks)):
+        return
     for stack in stacks.values():
         program.sizes["num_layers"] = len(stack.members)
         stack.length = Named.of(Formula.keyword("num_layers", len(stack.members)))
@@ -65,14 +69,38 @@ def _is_item(read: Path, node: fx.Node, stack: Path) -> bool:
 
 def _runs_all(items: fx.Node) -> bool:
     """Whether loops only pass a tensor through the layers, however many there are."""
-    for user in items.users:
+    for user in (user for user in items.users if user.target is not len):
         if user.target is not control.loop:
             return False
         loop = control.For.of(user)
-        streams = loop.initial and all(info(x).is_tensor for x in loop.initial)
-        if not streams or loop.collected or loop.zipped != [items] or loop.trips:
+        streams = [x for x in loop.initial if info(x) != CACHES or not is_vacant(x)]
+        lists = [
+            x for x in loop.zipped if info(x) != CACHES or "strict" not in user.kwargs
+        ]
+        if not streams or not all(info(x).is_tensor for x in streams):
+            return False
+        if loop.collected or lists != [items] or loop.trips:
             return False
     return True
+
+
+def _follows_layers(program: Program, stacks: int) -> bool:
+    """Whether the model takes and gives as many caches as its one list has layers."""
+    assert program.cache
+    layouts = filter(None, [program.cache.inputs, program.cache.outputs])
+    graphs = (module.forward for _, module in program.root.modules() if module.forward)
+    nodes = [node for graph in graphs for node in all_nodes(graph)]
+    loops = [n for n in nodes if n.target is control.loop and CACHES in info(n).parts]  # type: ignore[operator]
+    picks = (
+        n.args[1] for n in nodes if op_name(n) == "getitem" and _is_list(n.args[0])
+    )
+    joins = any(op_name(n) == "concat" and _is_list(n) for n in nodes)
+    alike = all(layout.is_uniform for layout in layouts)
+    return alike and len(loops) == stacks == 1 and not joins and not any(picks)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, fx.Node) and info(value) == CACHES
 
 
 def _can_start_anew(stack: Module) -> bool:

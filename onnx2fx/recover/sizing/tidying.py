@@ -19,6 +19,10 @@ def leave_size_out(node: fx.Node) -> None:
     A number among those stays, since it is also a check of the model's inputs.
     """
     x: Any = node.args[0]
+    if node.target == "unflatten":
+        return _unflatten(node)
+    if node.target != "reshape":
+        return
     before, after, given = info(x).shape, info(node).shape, listed(node.args[1:])
     if not before or not after or len(before) == len(after):
         return
@@ -54,3 +58,13 @@ def tidy_heads(program: Program) -> None:
         if splits or any(has(n.args[0], Trait.ATTENTION) for n in turned):
             leave_size_out(node)
     remove_dead_code(program.graph)
+
+
+def _unflatten(node: fx.Node) -> None:
+    """`(-1, 32)` for `(num_heads, -1)`."""
+    x, axis, given = node.args
+    shape: Any = info(node).shape
+    assert isinstance(axis, int) and isinstance(given, tuple | list)
+    sizes = shape[axis % (len(shape) - len(given) + 1) :][: len(given)]
+    if all(isinstance(size, int) for size in sizes):
+        node.args = x, axis, tuple(-1 if isinstance(n, Named) else n for n in sizes)

@@ -17,6 +17,7 @@ from onnx2fx.recover.sizing.flow import (
     Sizes,
     rule,
     same,
+    scores_behind,
 )
 from onnx2fx.recover.sizing.system import Size, Unknown, count, fix, unify
 
@@ -166,6 +167,12 @@ def _getitem(flow: Flow, node: fx.Node, x: Any, key: Any) -> None:
         return same(flow.part(x, key), flow[node])
     if isinstance(key, fx.Node) and x in flow.weights and is_index(key):
         return lookup(flow, node, key, flow[x])
+    if best := scores_behind(node):
+        scores = flow[best.args[0]]
+        axis = best.args[1] if best.args[1:] else best.kwargs.get("dim")
+        unify(flow[x][0], scores[position(axis, len(scores))])
+        flow.labels.add(node)
+        return same(flow[node], flow[best])
     items = key if isinstance(key, tuple) else (key,)
     if not all(k is None or k is ... or isinstance(k, int | slice) for k in items):
         return flow.follow(node)
