@@ -14,8 +14,9 @@ import torch
 
 import onnx2fx
 from onnx2fx.cli import main
+from onnx2fx.ir.formulas import KEYWORDS
 from onnx2fx.options import Options
-from tests.support import parse
+from tests.support import parse, randn
 
 STORED = Path(__file__).parent / "stamp_1"
 SIGNATURES = {
@@ -92,6 +93,18 @@ def test_results_reports_and_the_generated_file(tmp_path):
     report = onnx2fx.verify(model)
     assert (report.ok, report.status, report.first_divergence) == (True, "passed", None)
     assert [(o.name, o.error, o.ok) for o in report.outputs] == [("y", 0, True)]
+
+
+def test_the_keywords_for_sizes(tmp_path):
+    assert set(KEYWORDS) == {
+        *("num_classes", "in_channels", "vocab_size", "num_layers"),
+        *("hidden_size", "mlp_size", "num_heads", "num_kv_heads"),
+    }
+    text = "g (float[N, 2] x) => (y) { z = MatMul(x, w)  y = Softmax(z) }"
+    result = onnx2fx.convert(parse(text, w=randn(2, 3)), tmp_path)
+    generated = runpy.run_path(str(result.module_path))
+    assert signature(generated["Model"]) == "(*, num_classes=3)"
+    assert signature(generated["load"]).endswith("dtype=None, **sizes)")
 
 
 def test_output_of_the_first_format_still_loads_and_is_recognised(tmp_path):
