@@ -18,11 +18,12 @@ file is imported in a fresh process that can't import onnx2fx or onnx, and is co
 with onnxruntime (optimisations off) on the CPU, at two input sizes where the model is
 dynamic. The `--flat` file and the `to_fx` graph must agree with it to 1e-4, whatever
 the model's own limit, and it must pass `black --check` and ruff's F rules. Any GPU that
-is present is compared too; see [devices](training.md#devices).
+is present is compared too; see [devices](installing.md#platforms-and-devices).
 
-For two models, onnxruntime runs a twin of the file with one operator spelled out. It
-refuses `keras_transformer`'s Erfc, and its Sigmoid is too coarse for `yunet_320`'s
-tiny probabilities.
+For a few models, onnxruntime runs a twin of the file. It refuses `keras_transformer`'s
+Erfc, and its Sigmoid is too coarse for `yunet_320`'s tiny probabilities, so those are
+spelled out. The 4-bit files have `accuracy_level` at 0, and the 8-bit MobileNets
+unsigned weights, whose sums can't saturate.
 
 - **Weights** are *published* as an ONNX file, *pretrained* and exported by the check,
   *fitted* by the check, or *random* in the real architecture.

@@ -4,6 +4,7 @@ from torch import nn
 
 from model_checks.comparisons import Comparison, largest_difference
 from model_checks.expectations import (
+    as_in_the_readme,
     at_most,
     fused,
     nothing_frozen,
@@ -29,8 +30,15 @@ def _layers(*layers):
     return nothing_frozen, recurrent(*layers), at_most(90)
 
 
-@check("keras_mobilenetv2", KERAS, nothing_frozen, net="mobilenetv2")
-@check("keras_resnet50", KERAS, nothing_frozen, net="resnet50")
+@check("keras_mobilenetv2", KERAS, nothing_frozen, at_most(150), net="mobilenetv2")
+@check(
+    "keras_resnet50",
+    KERAS,
+    nothing_frozen,
+    at_most(150),
+    as_in_the_readme,
+    net="resnet50",
+)
 @check("keras_unet", KERAS, nothing_frozen, net="unet")
 @check("keras_bilstm_text", KERAS, *_layers(nn.LSTM, nn.LSTM), net="bilstm_text")
 @check("keras_masked_lstm", KERAS, *_layers(nn.LSTM), net="masked_lstm")

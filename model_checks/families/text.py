@@ -7,7 +7,6 @@ from model_checks.comparisons import (
     largest_error,
 )
 from model_checks.expectations import (
-    as_in_the_readme,
     at_most,
     fused,
     one_attention_call,
@@ -35,9 +34,7 @@ ORIGINAL_NAMES = same_parameters_as("sentence-transformers/all-MiniLM-L6-v2")
 QUANTISED = Comparison(largest_error, 0.08, "and node by node", node_by_node=True)
 
 
-@check(
-    "minilm", MINILM, at_most(200), fused, ORIGINAL_NAMES, as_in_the_readme, quick=True
-)
+@check("minilm", MINILM, at_most(200), fused, ORIGINAL_NAMES, quick=True)
 @check(
     "minilm_nameless",
     MINILM,

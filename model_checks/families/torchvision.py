@@ -10,7 +10,7 @@ from model_checks.toolkit.weights import calibrate, randomise
 TORCHVISION = Origin("torchvision", "random")
 
 
-@check("tv_densenet121", TORCHVISION, model="densenet121")
+@check("tv_densenet121", TORCHVISION, at_most(170), model="densenet121")
 @check("tv_swin_t", TORCHVISION, at_most(300), fused, model="swin_t")
 def classifier(path, model):
     import torchvision

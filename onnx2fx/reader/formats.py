@@ -115,7 +115,9 @@ def _parse_text(data: bytes, name: str) -> onnx.ModelProto:
         IndexError,
         RuntimeError,
     ) as error:
-        reason = " ".join(str(error).split())[:300]
+        said = error.args[0] if error.args else ""  # onnx's parser gives bytes
+        said = said.decode(errors="replace") if isinstance(said, bytes) else str(error)
+        reason = " ".join(said.split())[:300]
         raise InvalidModelError(
             f"this is not a valid model in the {name} format ({reason}); "
             "correct it, or save the model as a binary .onnx file"

@@ -67,6 +67,12 @@ def test_every_cut_is_refused(tmp_path):
         assert "cut short" in refusal(tmp_path / "model.onnx", tmp_path / "out")
 
 
+def test_the_text_parser_s_complaint_is_plain_text(tmp_path):
+    (tmp_path / "model.onnxtxt").write_text("<ir_version: 8> g (float x) => (y) { y = ")
+    message = refusal(tmp_path / "model.onnxtxt", tmp_path / "out")
+    assert "([ParseError at position" in message and "\\n" not in message
+
+
 @posix_only
 def test_what_is_not_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
