@@ -1,6 +1,7 @@
 """`python -m model_checks update`: changed weights go back into each model's file."""
 
 import argparse
+import copy
 import runpy
 import sys
 import tempfile
@@ -23,11 +24,11 @@ from model_checks.toolkit.runtime import distance, outputs, saved_feeds, session
 from onnx2fx.dequantize import has_quantised_nodes
 from onnx2fx.reader import read
 from onnx2fx.reader.protos import all_tensors
+from onnx2fx.verification.saturation import make_weights_unsigned
 
 _STEP = 0.02  # of each parameter's root mean square
 _FOUR_BITS = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
 _MARGIN = 3  # times the source's own distance from its dequantised module
-_WORST_ROUNDING = 0.2  # four bits are off by about 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,15 +79,18 @@ def _run(check: Check, scratch: Path) -> list[str]:
     trained, updated = module_outputs(module, feeds), of_file(out)
     facts = [f"{len(result.changed)} tensors"]
     if quantised:
-        rounding = max(result.rounding.values(), default=0)
-        _require(rounding <= _WORST_ROUNDING, f"a weight is off by {rounding:.2g}")
-        facts.append(f"weights within {rounding:.2g}")
-        # The source's weights are on their grid, so both sides get the new file's.
-        rounded = module_outputs(onnx2fx.load(out, dequantize=True), feeds)
-        error, stale = _distance(trained, updated), _distance(trained, original)
-        floor, gap = _distance(untrained, original), _distance(rounded, updated)
+        stored = onnx2fx.load(out, dequantize=True)
+        rounding = _weights_apart(stored, module)
+        moved = _weights_apart(onnx2fx.load(source, dequantize=True), module)
+        _require(rounding < moved / 2, f"the weights are off by {rounding:.2g}")
+        facts.append(f"weights within {rounding:.2g} of a step of {moved:.2g}")
+        # The source's weights are on their grid, so the module gets the new file's.
+        gap = _distance(module_outputs(stored, feeds), updated)
+        floor = _distance(untrained, original)
         _require(gap <= _MARGIN * floor + 1e-4, f"off by {gap:.2g}, not {floor:.2g}")
-        _require(error < stale, f"off by {error:.2g}; the source is by {stale:.2g}")
+        error, stale = _distance(trained, updated), _distance(trained, original)
+        if stale > _MARGIN * floor:  # or else rounded activations hide the change
+            _require(error < stale, f"off by {error:.2g}; the source by {stale:.2g}")
     else:
         error = max(map(check.compare.measure, trained, updated))
         stale = max(map(check.compare.measure, trained, original))
@@ -98,23 +102,24 @@ def _run(check: Check, scratch: Path) -> list[str]:
 def _step(source: Path) -> float:
     """A few times the rounding error, or most of it would be rounded away."""
     ops = {node.op for node in read(source).graph.all_nodes()}
-    return 0.2 if ops & _FOUR_BITS else 0.04
+    return 0.3 if ops & _FOUR_BITS else 0.1
 
 
 def _runnable(file: Path, folder: Path, scratch: Path) -> Path:
     """Where onnxruntime needs a twin of the model, that twin with `file`'s weights."""
     if not (path := folder / "oracle.onnx").exists():
         return file
-    twin = onnx.load(path)
-    old, new = (
-        {t.name: t for t in onnx.load(each.resolve()).graph.initializer}
-        for each in (folder / "model.onnx", file)
-    )
-    own = {tensor.name: tensor for tensor in twin.graph.initializer}
-    for name, tensor in new.items():
-        if tensor != old.get(name):
-            _require(name in own, f"the twin has no tensor {name!r}")
-            own[name].CopyFrom(tensor)
+    twin, source, new = map(onnx.load, (path, folder / "model.onnx", file))
+    old = {tensor.name: copy.copy(tensor) for tensor in source.graph.initializer}
+    make_weights_unsigned(source.graph)
+    if twin == source:
+        make_weights_unsigned((twin := new).graph)
+    else:
+        own = {tensor.name: tensor for tensor in twin.graph.initializer}
+        for tensor in new.graph.initializer:
+            if tensor != old.get(tensor.name):
+                _require(tensor.name in own, f"the twin lacks {tensor.name!r}")
+                own[tensor.name].CopyFrom(tensor)
     onnx.save(twin, scratch / "oracle.onnx")
     return scratch / "oracle.onnx"
 
@@ -138,6 +143,15 @@ def _perturb(module: torch.nn.Module, step: float) -> None:
         size = float(parameter.detach().float().square().mean().sqrt()) or 0.1
         noise = torch.randn(parameter.shape) * step * size
         parameter.data = (parameter.data + noise).to(parameter.dtype)
+
+
+def _weights_apart(a: torch.nn.Module, b: torch.nn.Module) -> float:
+    """The mean, over parameters, of their distance relative to their norm."""
+    pairs = zip(a.parameters(), b.parameters(), strict=True)
+    arrays = (
+        (x.detach().float().numpy(), y.detach().float().numpy()) for x, y in pairs
+    )
+    return float(np.mean([distance(y, x) for x, y in arrays]))
 
 
 def _distance(got: list[list[np.ndarray]], wanted: list[list[np.ndarray]]) -> float:

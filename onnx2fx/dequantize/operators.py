@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from onnx import TensorProto as T
 
-from onnx2fx.dequantize import requantize
 from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.values import Coding, derived, is_per_tensor, real
 from onnx2fx.lower.integer_products import per_channel, scaled_product
 from onnx2fx.ops.microsoft.quantized import BNB4_TYPES
 from onnx2fx.ops.packing import block_format, codebook
+from onnx2fx.reader import requantize
 from onnx2fx.reader.dtypes import bit_width, torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.recipes import Inverse
@@ -318,7 +318,9 @@ def _of_experts(draft: Draft, names: list[str], bits: int) -> str | None:
     size = count * rows * columns // max(scales.numel, 1)
     stacked = count * rows, columns
     unpack = partial(unpack_weight, shape=stacked, bits=bits, block_size=size)
-    return derived(draft, names, unpack, (count, rows, columns), scales.dtype, bits)
+    inverse = partial(requantize.packed_rows, bits=bits, block_size=size)
+    shape = count, rows, columns
+    return derived(draft, names, unpack, shape, scales.dtype, bits, inverse)
 
 
 @_rewrites("QAttention")

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from onnx2fx.dequantize import requantize
 from onnx2fx.dequantize.draft import Draft, plain_name
 from onnx2fx.dequantize.ranges import clipped, integer_type
 from onnx2fx.errors import InvalidModelError
+from onnx2fx.reader import requantize
 from onnx2fx.reader.dtypes import ONNX_TYPES, bit_width, torch_dtype
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.recipes import Inverse

@@ -122,7 +122,9 @@ class Inversion:
         for home, version in zip(homes, versions, strict=True):
             source, claim = version.source, version.claims[0]
             old = source.read()
-            new = version.patch.over(old)
+            patch = version.patch
+            is_whole = patch.added is None and patch.mask.all()
+            new = patch.values if is_whole else patch.over(old)
             claim.check_finite(old, new)
             is_own = home is self.document.home(source)
             if claim.resized or not (is_own and same_bits(old, new)):

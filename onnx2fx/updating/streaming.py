@@ -7,6 +7,7 @@ from onnx import TensorProto as T
 
 from onnx2fx.reader.dtypes import NARROW
 from onnx2fx.reader.recipes import Opaque, Patch, Source, merged
+from onnx2fx.reader.stored import Stored
 from onnx2fx.updating import tiles
 from onnx2fx.updating.claims import Claim, same_bits, tag, with_sources
 from onnx2fx.updating.document import Document
@@ -48,7 +49,7 @@ def requantised(claim: Claim, matrix: Opaque) -> dict[Source, Patch]:
     """As `matrix.invert`, but only the packed tensors are ever whole in memory."""
     assert matrix.inverse
     operands, values = tiles.operand_rows(matrix), tiles.reader(claim.trained)
-    wholes = [each.read().clone() for each in matrix.operands[: matrix.free]]
+    wholes = [Stored("", each).copy() for each in matrix.operands[: matrix.free]]
     for band in tiles.bands(matrix.shape):
         new = matrix.inverse(
             values(band).to(matrix.dtype), matrix.free, *operands(band)

@@ -107,8 +107,8 @@ def pieces(*recipes: Recipe) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def bands(shape: tuple[int, ...]) -> Iterator[Tile]:
-    """Tiles of whole rows."""
-    height = max(1, TILE_ITEMS // max(1, math.prod(shape[1:])))
+    """Tiles of whole rows. They are smaller, as quantising makes many copies."""
+    height = max(1, TILE_ITEMS // 4 // max(1, math.prod(shape[1:])))
     return ((slice(start, start + height),) for start in range(0, shape[0], height))
 
 

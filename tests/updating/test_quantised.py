@@ -10,6 +10,7 @@ import onnx2fx
 from onnx2fx.reader.recipes import Opaque
 from onnx2fx.updating import tiles
 from tests.dequantize.models import cnn, quantised, text_model
+from tests.ops.microsoft.test_experts import packed
 from tests.ops.quantized_support import codes, microsoft, scales
 from tests.support import arguments, parse, randn, run_onnxruntime
 from tests.updating.trip import Trip, outline, tensors
@@ -97,7 +98,18 @@ def lstm():
     return microsoft("DynamicQuantizeLSTM", *inputs, **settings)
 
 
+def embeddings():
+    shapes = (9, 8), (5, 8), None, (8,), (8,)
+    inputs = [np.int32([[1, 8, 3]]), None]
+    inputs += [shape and codes(U8, *shape, seed=i) for i, shape in enumerate(shapes)]
+    inputs += [None, *(shape and scales(seed=i) for i, shape in enumerate(shapes))]
+    inputs += [shape and U8(120 + i) for i, shape in enumerate(shapes)]
+    return microsoft("QEmbedLayerNormalization", *inputs, fixed=range(2, 18), outputs=2)
+
+
 SCHEMES = {
+    "experts": (lambda: packed(zeros=True), 0.1, 1e-4),
+    "embeddings": (embeddings, 0.01, 1e-5),
     "symmetric": (lambda: n_bits(None), 0.1, 1e-5),
     "zero points": (lambda: n_bits(codes(U8, 5, 2)), 0.1, 1e-5),
     "float zero points": (lambda: n_bits(scales(5, 3, around=7)), 0.1, 1e-5),
@@ -145,7 +157,7 @@ def test_more_packed_rows(tmp_path):
 def test_bands_of_rows_give_what_the_whole_gives(tmp_path, monkeypatch):
     trip = Trip(n_bits(codes(U8, 5, 2))[0], tmp_path, dequantize=True).train(0.05)
     first, whole = trip.update(), trip.out.read_bytes()
-    monkeypatch.setattr(tiles, "TILE_ITEMS", 80)
+    monkeypatch.setattr(tiles, "TILE_ITEMS", 320)
     monkeypatch.setattr(Opaque, "undo", None)
     assert trip.update().rounding == pytest.approx(first.rounding)
     assert trip.out.read_bytes() == whole

@@ -15,6 +15,7 @@ from onnx2fx.ops.microsoft import DOMAIN
 from onnx2fx.ops.normalization import layer_norm, normalize_layer, rms_norm
 from onnx2fx.ops.quantization import dequantize, given
 from onnx2fx.ops.registry import op
+from onnx2fx.reader import requantize
 from onnx2fx.reader.model import Node
 from onnx2fx.runtime import quantization
 
@@ -139,7 +140,12 @@ def _real_vector(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     if not (data and all(others)):
         return dequantize(codes, scale, zero)
     floats = data.computed(
-        "dequantised", quantization.dequantize, data.shape, scale.dtype, *others
+        "dequantised",
+        quantization.dequantize,
+        data.shape,
+        scale.dtype,
+        *others,
+        inverse=partial(requantize.linear, axis=0),
     )
     floats.name, floats.learned = data.name.removesuffix("_quantized"), True
     return constant(floats)

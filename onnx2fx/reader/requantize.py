@@ -103,7 +103,7 @@ def linear(
     free: int,
     codes: Tensor,
     scale: Tensor,
-    zero: Tensor | None,
+    zero: Tensor | None = None,
     *,
     axis: int,
     block_size: int = 0,
@@ -194,12 +194,13 @@ def packed_rows(
     packed: Tensor,
     scale: Tensor,
     zero: Tensor | None,
-    blocks: Tensor | None,
+    blocks: Tensor | None = None,
     *,
     bits: int,
     block_size: int,
 ) -> Parts:
-    """MatMulNBits: a scale for each block of a row."""
+    """MatMulNBits and experts: a scale for each block of a row."""
+    values = values.flatten(0, -2)
     packed, scale = packed.reshape(len(values), -1), scale.reshape(len(values), -1)
     zero = None if zero is None else zero.reshape(len(values), -1)
     if blocks is not None:  # the columns of a block lie anywhere
