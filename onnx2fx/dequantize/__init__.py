@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from onnx2fx.dequantize.draft import Draft
 from onnx2fx.dequantize.operators import REWRITES
+from onnx2fx.ops.microsoft.experts import PREPACKED
 from onnx2fx.reader.model import Graph, Model, Node
 
 _QUANTISED = {*REWRITES, "QuantizeLinear", "DynamicQuantizeLinear"} - {"Add", "Mul"}
@@ -24,6 +25,8 @@ def dequantize(model: Model) -> tuple[Model, list[str]]:
         "no gradient passes through them"
         for node in left[:1]
     ]
+    if any(_may_be_prepacked(node, model.graph) for node in model.graph.nodes):
+        warnings.append(PREPACKED)
     return replace(model, graph=graph), warnings
 
 
@@ -51,6 +54,14 @@ def _is_standard(node: Node) -> bool:
 
 def _is_quantised(node: Node) -> bool:
     return node.op in _QUANTISED and _is_standard(node)
+
+
+def _may_be_prepacked(node: Node, graph: Graph) -> bool:
+    """Lowering, which warns of this, never sees a QMoE that is dequantised."""
+    if node.op != "QMoE" or node.attributes.get("weights_prepacked") == 0:
+        return False
+    scales = map(graph.constants.get, node.inputs[3:4])
+    return any(each and each.dtype.itemsize == 2 for each in scales)
 
 
 def _is_edge(node: Node, graph: Graph) -> bool:

@@ -291,10 +291,12 @@ def _matmul_bnb4(draft: Draft, node: Node) -> bool:
 def _experts(draft: Draft, node: Node) -> bool:
     inputs, attributes = _padded(node, 14), dict(node.attributes)
     bits = attributes.pop("expert_weight_bits", 4)
-    is_plain = attributes.pop("quant_type", "int") == "int" and not any(
-        node.inputs[14:]
-    )
-    if not is_plain or attributes.pop("weights_prepacked", 0) == 1:
+    is_prepacked = attributes.pop("weights_prepacked", 0) == 1
+    if (
+        attributes.pop("quant_type", "int") != "int"
+        or is_prepacked
+        or any(node.inputs[14:])
+    ):
         return False
     floats = inputs[:2]
     for index in range(3):

@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: call(F.silu, x),
     **dict.fromkeys(("gelu", "geglu"), lambda x: call(F.gelu, x, approximate="tanh")),
 }
-_PREPACKED = (
+PREPACKED = (
     "QMoE's weights are read as onnxruntime's CPU reads them; a file that was built "
     "for CUDA may hold them in another order, and then gives wrong results"
 )
@@ -170,7 +170,7 @@ def quantized_mixture(
     if parts[0] is None or parts[3] is None:
         raise InvalidModelError("the weights of fc1 or fc2 are missing")
     if weights_prepacked and x.dtype != torch.float32:
-        active().warnings.append(_PREPACKED)
+        active().warnings.append(PREPACKED)
     if not normalize_routing_weights and parts[12] is None:
         active().warnings.append(_NOT_NORMALISED)
     widths = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from onnx import helper
 from onnxruntime.transformers.fusion_nhwc_conv import FusionNhwcConv
 from onnxruntime.transformers.onnx_model import OnnxModel
 from torch import nn
@@ -76,6 +77,18 @@ def test_skip_group_norm(shape, bias):
     model, feeds = microsoft("SkipGroupNorm", *inputs, outputs=2, **settings)
     module = check(model, feeds, expected=[[normalised(total, 1), total]])
     assert len(parameters(module)) == 2 + (bias is not None)
+
+
+@pytest.mark.parametrize("activation", [0, 1])
+def test_a_norm_is_named_after_its_result_unless_that_is_an_activations(activation):
+    settings = {"groups": 2, "activation": activation, "fixed": [1, 2]}
+    model, _ = microsoft("GroupNorm", X, GAMMA, BETA, **settings)
+    result = "/block/last/Mul_output_0"
+    model.graph.node[0].output[0] = result
+    model.graph.node.append(helper.make_node("Neg", [result], ["y0"], "/block/Neg"))
+    modules = onnx2fx.load(model).named_modules()
+    [name] = [name for name, each in modules if isinstance(each, nn.GroupNorm)]
+    assert ("last" in name) == (not activation)
 
 
 def test_bias_split_gelu():

@@ -113,6 +113,17 @@ def test_packed_experts_heed_the_flag_that_onnxruntimes_cpu_ignores(tmp_path):
     assert_same(module(*arguments(model, feeds)).detach(), [wanted])
 
 
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_weights_that_may_be_packed_for_cuda_get_a_warning(dequantize, tmp_path):
+    inputs = [X.astype(np.float16), LOGITS.astype(np.float16)]
+    inputs += [codes(np.uint8, 4, 32, 16), scales(4, 32).astype(np.float16), None] * 2
+    for index, marks in enumerate([{}, {"weights_prepacked": 0}]):
+        model, _ = microsoft("QMoE", *inputs, fixed=range(2, 8), **NORMALISED, **marks)
+        folder = tmp_path / str(index)
+        warnings = onnx2fx.convert(model, folder, dequantize=dequantize).warnings
+        assert any("built for CUDA" in each for each in warnings) == (not marks)
+
+
 @pytest.mark.parametrize("build", [lambda: floats(**SWIGLU), packed])
 def test_experts_compile_whole_and_train(build):
     model, feeds = build()
