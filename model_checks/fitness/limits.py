@@ -14,6 +14,9 @@ GRAPH_BREAKS = {
     "yolov8n_nms": "NonMaxSuppression",
 }
 
+# These are checked with an input fixed, on the feeds that have that value.
+FIXED = {name: {"use_cache_branch": False} for name in ("t5_merged", "whisper_merged")}
+
 _DURATIONS = r"predictor\.(lstm|duration_proj)"
 # Patterns for the parameters that get no gradient. Nor would they in the original.
 NO_GRADIENT = {

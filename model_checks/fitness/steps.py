@@ -15,6 +15,7 @@ from model_checks.errors import UnavailableError
 from model_checks.fitness import compiling, devices, extras, sizes
 from model_checks.fitness.compiling import error, gradient_error, gradients, outputs_of
 from model_checks.fitness.limits import (
+    FIXED,
     GRAPH_BREAKS,
     NO_GRADIENT,
     OVERFLOWS_FLOAT16,
@@ -55,10 +56,15 @@ class Candidate:
         self.name, self.limit = check.name, check.compare.limit
         self.backend, self.result = backend, result
         self.source = folder / "model.onnx"
-        self.model = onnx2fx.load(self.source, device)
+        fix = FIXED.get(check.name, {})
+        self.model = onnx2fx.load(self.source, device, fix=fix)
         self.whole = check.name not in GRAPH_BREAKS
         graph = load_without_weights(self.source)[0].graph
-        feeds = saved_feeds(folder)
+        feeds = [
+            {name: value for name, value in feed.items() if name not in fix}
+            for feed in saved_feeds(folder)
+            if all(feed[name] == value for name, value in fix.items())
+        ]
         self.ports = [port for port in graph.input if port.name in feeds[0]]
         self.all_inputs = [
             [torch.tensor(feed[port.name], device=device) for port in self.ports]
