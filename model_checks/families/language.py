@@ -12,7 +12,7 @@ import torch
 
 import onnx2fx
 from model_checks.comparisons import Comparison, largest_error
-from model_checks.expectations import at_most
+from model_checks.expectations import at_most, one_attention_call
 from model_checks.registry import Origin, check
 from model_checks.toolkit.caches import decoder_feeds
 from model_checks.toolkit.edits import without_int8_rounding
@@ -74,6 +74,7 @@ HYBRID = DECODER | {
     },
 }
 VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128}
+ONE_LAYER = at_most(220), one_attention_call
 
 # onnxruntime's CPU kernels widen float16 to float32, so it rounds less often.
 HALF = Comparison(largest_error, 1e-2, "float16, and node by node", node_by_node=True)
@@ -140,17 +141,18 @@ def _save_source(folder, repo=None, kind=None, config=None):
     return config
 
 
-@check("llama", OPTIMUM, kind="LlamaConfig", config=DECODER)
-@check("gpt2", OPTIMUM, kind="GPT2Config", config=GPT2)
+@check("llama", OPTIMUM, *ONE_LAYER, kind="LlamaConfig", config=DECODER)
+@check("gpt2", OPTIMUM, *ONE_LAYER, kind="GPT2Config", config=GPT2)
 @check(
     "t5_merged",
     OPTIMUM,
+    at_most(340),
     as_unmerged,
     task="text2text-generation",
     kind="T5Config",
     config=T5,
 )
-@check("smollm2_optimum", _of(SMOLLM, OPTIMUM), repo=SMOLLM)
+@check("smollm2_optimum", _of(SMOLLM, OPTIMUM), *ONE_LAYER, repo=SMOLLM)
 @check(
     "whisper_merged",
     _of(WHISPER, OPTIMUM),
@@ -254,8 +256,8 @@ def genai(path, precision, **model):
     return decoder_feeds(path, text.head_dim, getattr(text, "sliding_window", None))
 
 
-@check("llama_fp16", TOOLS, compare=HALF, base="llama")
 @check("minilm_fused_fp16", OPTIMISER, all_in_layers, compare=HALF, base="minilm_fused")
+@check("llama_fp16", TOOLS, one_attention_call, compare=HALF, base="llama")
 def halved(path, base):
     from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -265,7 +267,7 @@ def halved(path, base):
     return saved_feeds(base)
 
 
-@check("llama_q4", TOOLS, base="llama")
+@check("llama_q4", TOOLS, one_attention_call, base="llama")
 @check("llama_bnb4", TOOLS, base="llama", bnb=True)
 def four_bits(path, base, bnb=False):
     from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
