@@ -92,6 +92,10 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
             is_shared = key.replace(".", "_") != data.name.replace(".", "_")
             flipped += [key] * (is_shared and data.learned and _is_transposed(data))
     flat = tuple(key for key, data in tensors.items() if _is_flattened(data))
+    for key in flat:  # 0.1.0 had no better name for rotary frequencies
+        older = key.removesuffix("inv_freq") + "table"
+        if key.endswith("inv_freq") and older not in tensors:
+            aliases.setdefault(key, []).append(older)
     if aliases or literals or flat:
         hook = OlderKeys(aliases, literals, (*flipped,), flat)
         module.register_load_state_dict_pre_hook(hook)

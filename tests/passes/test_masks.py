@@ -68,6 +68,16 @@ def test_padding_that_is_gathered_key_by_key_is_a_slice(spare):
     assert found["arange"] == 2 and not {"reshape", "add"} & found.keys()
 
 
+def test_padding_that_is_indexed_by_sample_and_key_is_a_slice():
+    """As the dynamo exporter writes it."""
+    body = """flags = Cast<to=9>(padding) s0 = Range(zero, b, one)
+        s1 = Unsqueeze(s0, after) wide = Unsqueeze(keys, leading)
+        both = Max(s1, wide) sizes = Shape(both) i = Expand(s1, sizes)
+        j = Expand(wide, sizes) i5 = Unsqueeze(i, last) j5 = Unsqueeze(j, last)
+        pairs = Concat<axis=-1>(i5, j5) y = GatherND(flags, pairs)"""
+    assert calls(decoder(body), *steps(spare=1)) == {"getitem": 1, "to": 1}
+
+
 def test_padding_that_is_gathered_in_another_order_stays():
     body = GATHERED.replace("Unsqueeze(keys, leading)", "Unsqueeze(at, leading)")
     body = body.replace("And(seen, kept)", "Identity(kept)")

@@ -89,6 +89,17 @@ def test_frequencies_load_in_the_shape_that_the_file_gives_them():
     assert torch.equal(module.state_dict()[key], wanted)
 
 
+def test_frequencies_load_under_the_name_that_the_first_release_made_up():
+    model = with_tables()
+    model.graph.initializer[0].name = "onnx::Expand_1"
+    next(n for n in model.graph.node if n.op_type == "Expand").input[0] = (
+        "onnx::Expand_1"
+    )
+    module, wanted = onnx2fx.load(model), torch.rand(12)
+    module.load_state_dict({"table": wanted.reshape(1, 12, 1)})
+    assert torch.equal(module.inv_freq, wanted)
+
+
 def repeated(x, axis):
     batch, heads, length, size = x.shape
     sizes = [batch, heads, length, size]
