@@ -30,6 +30,7 @@ class Files:
     def __init__(
         self, document: Document, out: Path, inputs: Iterable[Path], force: bool
     ) -> None:
+        _refuse_folder(out)
         self.document, self.out, self.force = document, out, force
         self.folder = hidden(out, "partial")
         self.model = self.folder / out.name
@@ -61,8 +62,7 @@ class Files:
 
     def check_outputs(self) -> None:
         for path in filter(os.path.lexists, (self.out, *self.data)):
-            if path.is_dir():
-                raise OutputError(f"{path} is a folder; name the file to write")
+            _refuse_folder(path)
             if path.exists() and any(map(path.samefile, self._inputs)):
                 raise OutputError(f"{path} is one of the inputs; write elsewhere")
             if not self.force:
@@ -169,6 +169,11 @@ class Files:
         tensor.ClearField("external_data")
         for key, value in entries.items():
             tensor.external_data.add(key=key, value=value)
+
+
+def _refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise OutputError(f"{path} is a folder; name the file to write")
 
 
 def _write(file: BinaryIO, piece: bytes | Extent) -> None:

@@ -120,7 +120,14 @@ def test_not_even_force_overwrites_an_input(name, tmp_path):
     assert "one of the inputs" in trip.refusal()
 
 
-def test_nor_data_that_has_the_name_which_the_new_data_would_get(tmp_path):
+def test_a_folder_is_no_output(tmp_path, monkeypatch):
+    trip = Trip(linear(), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    trip.out = "."
+    assert "is a folder" in trip.refusal()
+
+
+def test_the_new_data_never_replaces_the_source_s(tmp_path):
     trip = Trip(external(linear(), tmp_path, "new.onnx.data"), tmp_path)
     assert "new.onnx.data is one of the inputs" in trip.refusal()
 
