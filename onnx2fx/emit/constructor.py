@@ -27,6 +27,8 @@ from onnx2fx.recover.constructors import defaults
 
 _REQUIRED = inspect.Parameter.empty
 _SHORT = 30  # two items this short read better written out than as a loop
+_LIST_WIDTH = 56  # of the longest that fits beside `self.name = nn.ModuleList(`
+_ARGUMENTS_WIDTH = 76  # of those that fit on one line below a call
 _PER_AXIS = ast.parse("int | tuple[int, ...]", mode="eval").body
 
 
@@ -143,7 +145,11 @@ class _Printer:
 
     def listed(self, values: Sequence[New | Repeat]) -> ast.expr:
         alone = len(values) == 1 and getattr(values[0], "count", 1) != 1
-        return self.value(values[0]) if alone else ast.List(self.items(values))
+        if alone:
+            return self.value(values[0])
+        items = ast.List(self.items(values))
+        is_long = len(writer.text(items)) > _LIST_WIDTH
+        return (_over_widths(items.elts) if is_long else None) or items
 
     def _call(self, new: New) -> ast.expr:
         """Required sizes go by position, others by name, defaults not at all."""
@@ -161,7 +167,37 @@ class _Printer:
             elif given[key] != usual.get(key, _REQUIRED):
                 kwargs[key] = self.value(given[key])
         name = self.names.get(new.target) or qualified(new.target)
-        return syntax.call_with(name, args, kwargs)
+        tree = syntax.call_with(name, args, kwargs)
+        return _on_one_line(tree, list(usual))
+
+
+def _on_one_line(tree: ast.Call, parameters: list[str]) -> ast.Call:
+    """`stride` for `stride=stride`, if that spares each argument a line of its own."""
+    if not tree.keywords or _width(tree) <= _ARGUMENTS_WIDTH:
+        return tree
+    first, *others = tree.keywords
+    is_next = parameters[len(tree.args) :][:1] == [first.arg]
+    shorter = ast.Call(tree.func, [*tree.args, first.value], others)
+    fits = is_next and _width(shorter) <= _ARGUMENTS_WIDTH
+    return shorter if fits and writer.text(first.value) == first.arg else tree
+
+
+def _width(tree: ast.Call) -> int:
+    return len(writer.text(ast.Call(ast.Name(""), tree.args, tree.keywords))) - 2
+
+
+def _over_widths(items: list[ast.expr]) -> ast.expr | None:
+    """`Head(n, 4) for n in (64, 128, 256)`, if only the first argument differs."""
+    calls = [item for item in items if isinstance(item, ast.Call) and item.args]
+    if not 3 <= len(calls) == len(items):
+        return None
+    n = ast.Name("n")
+    forms = [ast.Call(each.func, [n, *each.args[1:]], each.keywords) for each in calls]
+    widths = ast.Tuple([each.args[0] for each in calls])
+    plain = all(isinstance(width, ast.Constant) for width in widths.elts)
+    if not plain or len(set(map(writer.text, forms))) > 1:
+        return None
+    return ast.GeneratorExp(forms[0], [ast.comprehension(n, widths, [], 0)])
 
 
 def _is_among(places: tuple[int, ...], period: int) -> ast.expr:

@@ -50,8 +50,14 @@ def settle_tables(program: Program) -> None:
         forms = {new and new.target if _is_filled(new) else new for new in made}
         if None in made or len(forms) > 1:
             program.tables.append(name)
-            made = [_call(torch.zeros, data, data.shape) for data in tensors]
-        program.starts.update(zip(tensors, filter(None, made), strict=True))
+        else:
+            program.starts.update(zip(tensors, filter(None, made), strict=True))
+    # Once the file is read, a matrix in the code would only cost lines.
+    for name, tensors in by_name.items() if program.tables else ():
+        if (new := program.starts.get(tensors[0])) and new.target == "view":
+            program.tables.append(name)
+            for data in tensors:
+                del program.starts[data]
 
 
 def _is_filled(new: New | None) -> bool:
