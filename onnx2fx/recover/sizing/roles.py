@@ -66,7 +66,10 @@ def _token_rows(flow: Flow) -> list[Unknown]:
         if source.op == "placeholder" and not _NO_TOKENS.search(named):
             found += kernel.inputs
     deep = len(flow.kernels) > len(found)
-    return _roots(found) if deep and len({s and s.value for s in found}) == 1 else []
+    rows = _roots(found) if deep else []
+    largest = [size for size in rows if size.value == max(s.value for s in rows)]
+    # A transformer's other tables are small, whatever their inputs are called.
+    return largest if largest == rows or residual_streams(flow) else []
 
 
 def _wraps(node: fx.Node) -> bool:
