@@ -8,6 +8,7 @@ import torch
 
 import onnx2fx
 from model_checks.fitness.compiling import outputs_of
+from model_checks.fitness.limits import FIXED
 from onnx2fx.ir.formulas import Named
 from onnx2fx.ir.nodes import info, placeholders, results
 from onnx2fx.options import Options
@@ -22,10 +23,12 @@ def doubled(candidate) -> None:
     defaults = {name: each.default for name, each in parameters.items()}
     if not defaults:
         return
-    program = to_program(read(candidate.source), Options())
-    run(program, recovery_passes(Options()))
+    fix = FIXED.get(candidate.name, {})
+    options = Options.of({"fix": fix})
+    program = to_program(read(candidate.source, options), options)
+    run(program, recovery_passes(options))
     with tempfile.TemporaryDirectory() as folder:
-        path = onnx2fx.convert(candidate.source, folder).module_path
+        path = onnx2fx.convert(candidate.source, folder, fix=fix).module_path
         generated = runpy.run_path(str(path))
         _runs(generated["Model"]().eval(), candidate, program, defaults)
         for name, default in defaults.items():

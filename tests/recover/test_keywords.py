@@ -205,6 +205,13 @@ def test_a_list_of_labels_grows_with_the_classes():
     assert scores.shape == (50, 40) and labels.equal(scores.argmax(dim=1))
 
 
+def test_negative_ids_count_from_the_end_of_a_larger_vocabulary():
+    text = "g (int64[N] ids) => (y) { e = Gather(table, ids)  y = MatMul(e, w) }"
+    model = parse(text, table=randn(9, 4), w=randn(4, 5))
+    built = type(onnx2fx.load(model))(vocab_size=20)
+    assert built(torch.tensor([-1])).equal(built(torch.tensor([19])))
+
+
 def test_fixed_statistics_fix_the_channels():
     class Normalising(Classifier):
         def forward(self, x):

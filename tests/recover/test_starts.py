@@ -20,7 +20,7 @@ class Loose(nn.Module):
         self.second = nn.Parameter(torch.randn(3, 8, 8))
         self.gain, self.shift = (nn.Parameter(torch.randn(8)) for _ in "ab")
         self.inv_freq = nn.Buffer(500 ** -(torch.arange(8) / 8))
-        self.strides = nn.Buffer(torch.tensor([[1.0, 1, 1, 1, 0.5, 0.5, 0.5, 0.5]]))
+        self.strides = nn.Buffer(torch.tensor([1.0, 1, 1, 1, 0.5, 0.5, 0.5, 0.5]))
         self.grid = nn.Buffer(torch.arange(24.0).reshape(3, 8))
 
     def forward(self, x):

@@ -13,6 +13,7 @@ from onnx2fx.recover.dataflow import depth_first
 from onnx2fx.recover.sizing.classes import class_sizes, step_name
 from onnx2fx.recover.sizing.flow import Flow, Kernel
 from onnx2fx.recover.sizing.system import Size, Unknown
+from onnx2fx.recover.sizing.views import wraps
 
 _NO_TOKENS = re.compile(r"pos|type|segment|mask|speaker|lang|label|class|step", re.I)
 _MIN_KERNELS = 3  # fewer make an operator, not a network
@@ -60,7 +61,7 @@ def _token_rows(flow: Flow) -> list[Unknown]:
     found = []
     for kernel in (each for each in flow.kernels if each.kind is Trait.LOOKUP):
         source = kernel.operand
-        while has(source, Trait.RESHAPE | Trait.CAST) or _wraps(source):
+        while has(source, Trait.RESHAPE | Trait.CAST) or wraps(source):
             source = source.all_input_nodes[0]
         named = notes(source).name or ""
         if source.op == "placeholder" and not _NO_TOKENS.search(named):
@@ -70,10 +71,6 @@ def _token_rows(flow: Flow) -> list[Unknown]:
     largest = [size for size in rows if size.value == max(s.value for s in rows)]
     # A transformer's other tables are small, whatever their inputs are called.
     return largest if largest == rows or residual_streams(flow) else []
-
-
-def _wraps(node: fx.Node) -> bool:
-    return op_name(node) == "indexing.wrap_negative"
 
 
 def _input_channels(flow: Flow) -> list[Unknown]:

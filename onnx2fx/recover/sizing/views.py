@@ -215,9 +215,14 @@ def is_index(node: fx.Node) -> bool:
     return info(node).is_tensor and bool(dtype) and dtype.itemsize > 1  # type: ignore[union-attr]
 
 
+def wraps(node: fx.Node) -> bool:
+    """Whether it counts negative indices from the end of a table."""
+    return op_name(node) in ("indexing.wrap_negative", "slicing.from_start")
+
+
 def lookup(flow: Flow, node: fx.Node, indices: fx.Node, table: Sizes) -> None:
     same(flow[node], flow[indices] + table[1:])
-    if op_name(indices) == "indexing.wrap_negative":
+    if wraps(indices):
         fix(table[0] if len(indices.users) > 1 else None)
         flow.calls[indices] = (indices.args[0], *written([indices.args[1]], table[:1]))
     flow.kernels.append(Kernel(node, Trait.LOOKUP, indices, table[:1], table[1:]))
