@@ -19,9 +19,7 @@ from onnx2fx.recover import recovery_passes
 
 
 def doubled(candidate) -> None:
-    parameters = inspect.signature(type(candidate.model)).parameters
-    defaults = {name: each.default for name, each in parameters.items()}
-    if not defaults:
+    if not inspect.signature(type(candidate.model)).parameters:
         return
     fix = FIXED.get(candidate.name, {})
     options = Options.of({"fix": fix})
@@ -30,6 +28,8 @@ def doubled(candidate) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = onnx2fx.convert(candidate.source, folder, fix=fix).module_path
         generated = runpy.run_path(str(path))
+        parameters = inspect.signature(generated["Model"]).parameters
+        defaults = {name: each.default for name, each in parameters.items()}
         _runs(generated["Model"]().eval(), candidate, program, defaults)
         for name, default in defaults.items():
             sizes = defaults | {name: 2 * default}
@@ -56,7 +56,8 @@ def _runs(model, candidate, program, sizes: dict[str, int]) -> None:
         runs = (cache[at : at + width] for at in range(0, len(cache), width))
         inputs[layout.start : layout.stop] = [x for each in runs for x in 2 * each]
     with torch.no_grad():
-        output = outputs_of(model, inputs)[0]
+        # This module has its inputs unfixed, and they come last.
+        output = outputs_of(model, [*inputs, *candidate.fix.values()])[0]
     shape = info(results(program.graph)[0]).shape
     if output.shape != _resized(output, shape, sizes).shape:
         raise AssertionError(f"with {sizes}, the output is {list(output.shape)}")

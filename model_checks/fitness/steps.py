@@ -56,7 +56,7 @@ class Candidate:
         self.name, self.limit = check.name, check.compare.limit
         self.backend, self.result = backend, result
         self.source = folder / "model.onnx"
-        fix = FIXED.get(check.name, {})
+        self.fix = fix = FIXED.get(check.name, {})
         self.model = onnx2fx.load(self.source, device, fix=fix)
         self.whole = check.name not in GRAPH_BREAKS
         graph = load_without_weights(self.source)[0].graph
