@@ -35,7 +35,8 @@ def read_state(weights: Weights) -> State:
     if not path.is_file():
         raise UsageError(f"there is no file {os.fspath(weights)}")
     try:
-        with safe_open(path, "pt"):  # it checks the header against the file
+        # It checks the header. For torch, it would also reserve the whole file's size.
+        with safe_open(path, "np"):
             pass
     except (SafetensorError, OSError) as error:
         raise UsageError(
