@@ -131,11 +131,14 @@ def regrouped(
     back = common(old[front:][::-1], result[front:][::-1])
     sizes = {axis: n for axis, n in enumerate(result) if isinstance(n, int)}
     steps = {b - a for a, b in pairs}
+    absorbed = _absorbed(old, result, front, back)
     for axis, (was, now) in enumerate(zip(old, new, strict=True)):
         if not (isinstance(was, int) and isinstance(now, int)) or was in (now, 0):
             continue
         if axis < front or axis >= len(old) - back:
             sizes[axis if axis < front else axis + len(result) - len(old)] = now
+            continue
+        if axis in absorbed:
             continue
         options = [
             (n == was, (n, m) in pairs, m - n in steps, at in literal, n > 1, at, m)
@@ -148,3 +151,22 @@ def regrouped(
             *_, at, size = max(options)
             sizes[at] = size
     return {axis: size for axis, size in sizes.items() if size != result[axis]}
+
+
+def _absorbed(
+    old: Sequence[Dim], result: Sequence[Dim], front: int, back: int
+) -> list[int]:
+    """Fixed axes that join a dynamic one, as 32 does in `[N, 32, 16]` to `[?, 16]`."""
+    had, has = (
+        math.prod(n for n in shape if isinstance(n, int)) for shape in (old, result)
+    )
+    axes = list(range(front, len(old) - back))
+    follows_dynamic = front and not isinstance(old[front - 1], int)
+    taken: list[int] = []
+    for axis in axes if follows_dynamic else reversed(axes):
+        size = old[axis]
+        if had <= has or not isinstance(size, int) or not size:
+            break
+        had //= size
+        taken.append(axis)
+    return taken if had == has else []

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from onnx2fx.updating.resizing import regrouped
 from tests.files import load_written
 from tests.support import parse, randn, run_onnxruntime
 from tests.updating.trip import Trip, tensors
@@ -175,3 +176,18 @@ def test_sizes_that_do_not_fit_each_other(tmp_path):
     state = trip.module.state_dict()
     key = next(key for key in state if key.endswith("bias"))
     assert repr(key) in trip.refusal({**state, key: torch.ones(3)})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "result", "changed"),
+    [
+        (["N", 32, 16], ["N", 48, 16], ["?", 16], {}),
+        (["N", 32, 16], ["N", 48, 16], ["?", 4, 4], {}),
+        (["N", 32, 16], ["N", 32, 24], ["?", 16], {1: 24}),
+        ([16, 32, "N"], [16, 48, "N"], [16, "?"], {}),
+        (["N", 32, 16], ["N", 48, 16], ["N", 512], {1: 768}),
+        (["N", 2, 32, 16], ["N", 2, 48, 16], ["?", 512], {1: 768}),
+    ],
+)
+def test_a_size_that_joins_the_batch_changes_no_other(old, new, result, changed):
+    assert regrouped(old, new, result, {(32, 48), (16, 24)}) == changed
