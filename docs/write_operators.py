@@ -62,9 +62,8 @@ warning because their meaning is evident.
 | OneHotEncoder with `zeros=0` | Raises `ValueError` for an unknown category. The test breaks the graph under `torch.compile` |
 
 A classifier whose labels are text is refused, because its label output is a tensor of
-strings. Keep only its scores, with
-`onnx.utils.extract_model("in.onnx", "out.onnx", ["X"], ["output_probability"])`, and
-convert that. The docstring then names the columns, and `argmax(dim=1)` picks one.
+strings. Keep only its scores, with `--cut output_probability`; `update` keeps the labels.
+The docstring then names the columns, and `argmax(dim=1)` picks one.
 
 ## Where a valid model raises an error
 

@@ -58,5 +58,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     for warning in result.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
+    if not result.changed and arguments.weights is None:
+        print(
+            "warning: the weights beside the module are the file's own; "
+            "pass the trained ones with --weights",
+            file=sys.stderr,
+        )
     print(json.dumps(result.to_json(), indent=2) if arguments.json else result)
     return 0

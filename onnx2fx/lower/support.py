@@ -67,7 +67,11 @@ def _reason(node: Node, model: Model) -> str | None:
     if not _handles_text(node, model):
         return None
     if node.op == "LinearClassifier":
-        return f"its labels are text, and {_NO_STRINGS}; keep only the scores' output"
+        scores = "".join(node.outputs[1:2])
+        return (
+            f"its labels are text, and {_NO_STRINGS}; "
+            f"keep only the scores, with --cut {scores!r}"
+        )
     return _NO_STRINGS
 
 

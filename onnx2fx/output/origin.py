@@ -1,6 +1,8 @@
 """What a conversion was made from, as the stamp records it."""
 
 import itertools
+import os
+import re
 from collections.abc import Iterable, MutableSequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,17 @@ def origin(
         "options": " ".join(sorted(chosen + ["plugin"] * custom_ops)) or "none",
         "source": digest.hexdigest(),
     }
+
+
+def is_source_of(
+    module: str | os.PathLike[str], source: Source, model: Model, title: str
+) -> bool:
+    """False only if the module's stamp shows otherwise. A proto has no file's hash."""
+    code = Path(module).read_text("utf-8", errors="replace")
+    stamped = re.findall(r"^# source: (\w+)$", code, re.MULTILINE)
+    if not stamped or isinstance(source, onnx.ModelProto):
+        return True
+    return stamped[-1:] == [origin(source, model, title, Options(), False)["source"]]
 
 
 def _add_extents(digest: xxhash.xxh3_128, extents: Iterable[Extent]) -> None:

@@ -39,7 +39,10 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from error
     except (ValueError, zipfile.BadZipFile) as error:
-        raise UsageError(f"{path} is not an .npz file of plain arrays") from error
+        raise UsageError(
+            f"{path} is not an .npz file of plain arrays; "
+            "write one with numpy.savez(path, INPUT_NAME=array)"
+        ) from error
 
 
 def _array(port: Port, value: Any) -> np.ndarray | None:

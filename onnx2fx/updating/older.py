@@ -64,7 +64,8 @@ def claims(
                 continue
         if not found[key]:
             reason = "no tensor there has its original values"
-            raise plain.refusal(reason, _ADVICE)
+            other = f"pass the ONNX file that {module.path} was generated from"
+            raise plain.refusal(reason, _ADVICE if module.is_older else other)
         if key not in chosen:
             names = ", ".join(repr(m.stored.name) for m in found[key][:3])
             raise plain.refusal(

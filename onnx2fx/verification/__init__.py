@@ -13,6 +13,7 @@ from onnx2fx.errors import UsageError, about
 from onnx2fx.ops.modes import may_be_training
 from onnx2fx.options import Options
 from onnx2fx.output.importing import instantiate, train_layers
+from onnx2fx.output.origin import is_source_of
 from onnx2fx.output.stamp import stamped_options
 from onnx2fx.pipeline import translate
 from onnx2fx.plugins import load_plugins
@@ -47,6 +48,10 @@ def verify(
     settings, place = Options.of(options), usable_device(device)
     if not (0 <= (rtol or 0) < math.inf and 0 <= atol < math.inf):
         raise UsageError("rtol and atol must be finite, and not negative")
+    if not isinstance(module, str | os.PathLike | None):
+        raise UsageError(
+            f"the module must be the generated file's path, not {type(module).__name__}"
+        )
     load_plugins(settings.plugin)
     with about(source):
         if module:
@@ -63,4 +68,13 @@ def verify(
                 runner = from_file(module or "", place)
             if may_be_training(model):  # onnxruntime runs the file as it is
                 train_layers(runner.module, reference.translation.training)
-            return verdict(reference, runner)
+            report = verdict(reference, runner)
+        if (
+            module
+            and report.ok is False
+            and not is_source_of(module, source, model, title(source))
+        ):
+            report.notes.append(
+                f"{module} was generated from another file, or this one was renamed"
+            )
+        return report

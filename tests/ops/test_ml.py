@@ -129,17 +129,16 @@ def test_a_linear_model_trains_and_its_scaler_stays_fixed():
     assert "labels 9, 4, 6" in ast.get_docstring(ast.parse(code_of(model)))
 
 
-def test_labels_of_text_are_refused_but_their_scores_convert(tmp_path):
+def test_labels_of_text_are_refused_but_their_scores_convert():
     labels = ["owl", 'a"""; raise SystemExit #\\', "wren\n"]
     model = pipeline(labels)
-    with pytest.raises(onnx2fx.Error, match=r"labels are text.*only the scores"):
+    with pytest.raises(
+        onnx2fx.Error, match=r"labels are text.*only the scores, with --cut"
+    ):
         onnx2fx.load(model)
-    whole, part = tmp_path / "whole.onnx", tmp_path / "scores.onnx"
-    onnx.save(model, whole)
-    onnx.utils.extract_model(whole, part, ["x"], ["probability"])
     scores = columns(run_onnxruntime(model, {"x": X})[1], labels)
-    check(onnx.load(part), {"x": X}, expected=[[scores]])
-    docstring = ast.get_docstring(ast.parse(code_of(part)))
+    check(model, {"x": X}, expected=[[scores]], cut=["probability"])
+    docstring = ast.get_docstring(ast.parse(code_of(model, cut=["probability"])))
     assert "'owl', 'a???; raise SystemExit #?', 'wren?'" in " ".join(docstring.split())
 
 

@@ -173,6 +173,13 @@ def test_the_command_line(tmp_path, capsys):
     assert report["changed"] == list(trip.module.state_dict())
 
 
+def test_the_command_warns_if_the_weights_were_forgotten(tmp_path, capsys):
+    trip = Trip(linear(), tmp_path)
+    command = ["update", trip.source, "--module", trip.path, "-o", trip.out]
+    assert main(list(map(str, command))) == 0
+    assert "pass the trained ones with --weights" in capsys.readouterr().err
+
+
 def test_weights_in_another_format(tmp_path):
     trip = Trip(linear(), tmp_path)
     torch.save(trip.module.state_dict(), tmp_path / "tuned.pt")

@@ -100,6 +100,13 @@ def test_the_module_of_another_model(tmp_path):
     assert "another model" in trip.refusal()
 
 
+def test_a_source_with_other_sizes_and_weights(tmp_path):
+    trip = Trip(linear(), tmp_path).train()
+    other = parse("g (float[N, 2] x) => (y) { y = MatMul(x, w) }", w=randn(2, 9))
+    trip.source = save(other, tmp_path / "other.onnx")
+    assert f"pass the ONNX file that {trip.path} was generated from" in trip.refusal()
+
+
 def test_an_updated_file_can_be_updated_again(tmp_path):
     trip = Trip(linear(), tmp_path).train()
     trip.source = trip.update().path.rename(tmp_path / "first.onnx")

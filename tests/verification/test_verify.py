@@ -348,3 +348,18 @@ def test_it_says_how_to_install_onnxruntime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(onnx2fx.Error, match="pip install onnxruntime"):
         onnx2fx.verify(chain())
+
+
+def test_a_failure_says_if_the_module_is_of_another_file(tmp_path):
+    source, other = tmp_path / "a.onnx", tmp_path / "b.onnx"
+    onnx.save(chain(), source)
+    path = edited(source, tmp_path, "torch.cos", "torch.sin")
+    report = onnx2fx.verify(source, module=path)
+    assert report.ok is False and "another file" not in str(report)
+    onnx.save(chain(), other)
+    assert "generated from another file" in str(onnx2fx.verify(other, module=path))
+
+
+def test_a_module_must_be_given_by_its_path():
+    with pytest.raises(UsageError, match="file's path, not Model"):
+        onnx2fx.verify(chain(), module=onnx2fx.load(chain()))
