@@ -138,3 +138,13 @@ def test_gelu_with_erfc_spelled_by_erf():
         y = Mul(h, g)"""
     model = build("float[N] x", body, half=0.5, root=0.5**0.5, one=1.0)
     assert calls(model, x_of(5)) == {"gelu": 1}
+
+
+@pytest.mark.parametrize(
+    ("number", "printed"),
+    [(1 / 255, "x / 255"), (1 / 127.5, "x / 127.5"), (0.00392, "x * 0.00392")],
+)
+def test_the_range_of_pixels(number, printed):
+    model = build("float[N] x", "y = Mul(x, c)", c=number)
+    calls(model, x_of(3))
+    assert f"return {printed}\n" in code_of(model)

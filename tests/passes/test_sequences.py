@@ -36,6 +36,15 @@ def test_a_row_is_a_sequence(middle, inner):
     assert calls(model, *FEEDS) == {"transpose": 2, **dict.fromkeys(inner, 1)}
 
 
+def test_parallel_convolutions_share_their_row():
+    body = """row = Unsqueeze(x, one) a = Transpose<perm=[0, 3, 1, 2]>(row)
+        b = Conv(a, w) c = Squeeze(b, two) d = Conv(a, v) e = Squeeze(d, two)
+        y = Concat<axis=2>(c, e)"""
+    weights = {"w": randn(4, 3, 1, 2), "v": randn(4, 3, 1, 3)}
+    model = build("float[N, T, 3] x", body, one=[1], two=[2], **weights)
+    assert calls(model, *FEEDS) == {"transpose": 1, "conv1d": 2, "cat": 1}
+
+
 def test_a_column_is_one_too_and_keeps_its_checkpoints_kernel():
     body = """a = Unsqueeze(x, last) w = Unsqueeze(conv_weight, last)
         b = Conv<strides=[2, 1]>(a, w) y = Squeeze(b, last)"""

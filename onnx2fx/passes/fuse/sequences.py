@@ -62,7 +62,10 @@ def _without(node: fx.Node, axis: int, module: str) -> Tensor | None:
     steps: list[tuple[fx.Node, int, Step]] = []
     while not _adds(node, axis):
         step, users = _step(node, axis), [u for u in node.users if not reads_size(u)]
-        if not step or users[1:] or module_of(node) != module or steps[_LONGEST:]:
+        # Parallel convolutions share the view that makes their row; each repeats it.
+        repeats = picks_of(node) and any(op_name(s[0]) in _IN_ONE_AXIS for s in steps)
+        is_shared = users[1:] and not repeats
+        if not step or is_shared or module_of(node) != module or steps[_LONGEST:]:
             return None
         steps.append((node, axis, step))
         axis = (picks_of(node) or range(4))[axis] or 0

@@ -51,6 +51,17 @@ def negative_term(x: Tensor, number: float, root: Tensor) -> Tensor | None:
     return x - -number if op_name(root.node) == "add" else x + -number
 
 
+@LATER.add(lambda x, number: either(x * number, number * x))
+def pixel_range(x: Tensor, number: float) -> Tensor | None:
+    """Keras's `Rescaling` stores the reciprocal, such as 0.003921569."""
+    for top in (255, 127.5):
+        if x.info.dtype == torch.float32 and math.isclose(
+            number * top, 1, rel_tol=1e-7
+        ):
+            return x / top
+    return None
+
+
 @RULES.add(lambda x, low, high: x.clamp(low, high))
 def infinite_bound(x: Tensor, low: Any, high: Any) -> Tensor | None:
     bounds = {"min": (low, -math.inf), "max": (high, math.inf)}
