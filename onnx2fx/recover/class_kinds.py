@@ -114,6 +114,8 @@ class Contents(Anatomy):
     def _dense(self) -> str:
         if len(self.shortcuts) > 1:
             return "MixerLayer" if len(self.main) <= 4 else "Stage"
+        if any(map(steps.mixes_tokens, self.main)):
+            return "TokenMixing"
         if self.shortcuts:
             return "FeedForward"
         gated = any(op_name(n) == "mul" and len(streams(n)) == 2 for n in self.steps)
@@ -203,7 +205,7 @@ class Contents(Anatomy):
             "Residual": self.shortcuts,
             "Depthwise": self.form == "D",
             "Pooled": self.pools,
-            "Expanding": self.form == "PDP",
+            "Expanding": self.form == "PDP" and _widens(self.main[0]),
             "Normed": self.norms,
             _ACTIVATIONS.get(act, ""): act,
             "Strided": any(map(_is_strided, self.main)),
@@ -216,3 +218,9 @@ class Contents(Anatomy):
 def _is_strided(node: fx.Node) -> bool:
     called = layer(node)
     return bool(called and called.arguments.get("stride", 1) not in (1, (1, 1), [1, 1]))
+
+
+def _widens(node: fx.Node) -> bool:
+    called = layer(node)
+    sizes = called.arguments if called else {}
+    return bool(sizes.get("out_channels", 1) != sizes.get("in_channels", 0))

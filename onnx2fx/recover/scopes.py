@@ -12,6 +12,7 @@ from torch import fx
 from onnx2fx.ir.identifiers import identifier, snake_case, unique
 from onnx2fx.ir.nodes import all_nodes, info, stored
 from onnx2fx.ir.notes import Path, Scope, notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.model import Node
 from onnx2fx.reader.stored import Stored
@@ -62,7 +63,7 @@ def read_scopes(program: Program) -> None:
         if _longest_gap(steps, found) > _MAX_GAP:
             found = {}  # the data flow finds the modules, and the names place them
     program.record = record
-    _inherit(found, flow)
+    _inherit(found, flow, record)
     for node, scope in found.items():
         notes(node).scope = scope
 
@@ -239,7 +240,7 @@ def _align(scope: Scope, weight: Path) -> list[tuple[Path, Path]]:
     return [(level, weight[: ends[len(level) - 1]]) for level in scope]
 
 
-def _inherit(scopes: dict[fx.Node, Scope], flow: Dataflow) -> None:
+def _inherit(scopes: dict[fx.Node, Scope], flow: Dataflow, record: Record) -> None:
     """A step with no record joins the module of the steps around it."""
     following: dict[fx.Node, Scope] = {}
     for node in reversed(flow.steps):
@@ -249,9 +250,11 @@ def _inherit(scopes: dict[fx.Node, Scope], flow: Dataflow) -> None:
     entered: defaultdict[fx.Node, set[Path]] = defaultdict(set)
     for node in flow.steps:
         if node not in recorded:
-            scopes[node] = _between(
-                node, scopes, following[node], flow, recorded, entered
-            )
+            after = following[node]
+            if record is Record.TORCH and _opens(node, after, scopes, flow):
+                scopes[node] = after
+            else:
+                scopes[node] = _between(node, scopes, after, flow, recorded, entered)
         for operand in node.all_input_nodes:
             entered[operand].update(scopes[node])
     # What comes after the end of a module is its caller's.
@@ -262,6 +265,17 @@ def _inherit(scopes: dict[fx.Node, Scope], flow: Dataflow) -> None:
                 for u in flow.users(node)
             ]
             scopes[node] = max(shared, key=len, default=())
+
+
+def _opens(
+    node: fx.Node, module: Scope, scopes: dict[fx.Node, Scope], flow: Dataflow
+) -> bool:
+    """Whether it splits an argument of `module`, which gets all the parts.
+
+    The dynamo exporter fuses slices into a split that has no record.
+    """
+    is_inside = any(scopes[n][: len(module)] == module for n in flow.producers(node))
+    return has(node, Trait.SPLIT) and len(flow.users(node)) > 1 and not is_inside
 
 
 def _between(

@@ -372,3 +372,17 @@ def test_each_arm_of_an_if_is_a_module_with_blocks_of_its_own():
     module = check(model, *feeds)
     assert type(module.then_branch) is type(module.else_branch)
     assert sizes(module.then_branch.blocks) == [2, 2]
+
+
+def test_a_mixer_of_tokens_makes_a_layer_with_the_feed_forward_after_it():
+    def half(size, turn):
+        mlp = nn.Sequential(nn.Linear(size, 12), nn.GELU(), nn.Linear(12, size))
+        norm = nn.LayerNorm(8)
+        nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+        return Apply(lambda n, f, x: x + turn(f(turn(n(x)))), norm, mlp)
+
+    turns = {5: lambda x: x.transpose(1, 2), 8: lambda x: x}
+    halves = (half(*each) for _ in range(3) for each in turns.items())
+    module, code = recovered(nn.Sequential(*halves), TEXT[:, :5])
+    assert sizes(module.layers) == [4, 4, 4] and "class MixerLayer" in code
+    assert kernels(module.layers[0].mixer) == kernels(module.layers[0].mlp) == 2

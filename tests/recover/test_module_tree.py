@@ -385,3 +385,23 @@ def test_an_argument_is_named_after_the_input_that_each_layer_has_its_own_of():
         node.input[:] = [renamed.get(name, name) for name in node.input]
     check(model, {port.name: randn(2, 3, 8) for port in model.graph.input})
     assert "def forward(self, x: Tensor, past_key: Tensor)" in code_of(model)
+
+
+def test_a_split_with_no_record_lies_in_the_module_that_gets_its_parts():
+    class Halves(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch = nn.Linear(4, 4)
+
+        def forward(self, x):
+            kept, changed = x.chunk(2, dim=-1)
+            return torch.cat([self.branch(changed).tanh(), kept], dim=-1)
+
+    net, x = nn.Sequential(nn.Linear(8, 8), Halves(), Halves()), torch.randn(2, 8)
+    model = export(net, x, exporter="dynamo")
+    splits = [node for node in model.graph.node if node.op_type == "Split"]
+    assert len(splits) == 2
+    for node in splits:
+        del node.metadata_props[:]
+    convert(model, x)
+    assert code_of(model).count("chunk(") == 1

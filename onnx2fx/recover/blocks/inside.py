@@ -47,6 +47,7 @@ def _arrange_layer(residuals: list[Part]) -> None:
             module = Part.of(Kind.RUN, body).called(kind * has_two + "attention")
         else:
             is_mlp = set(kernels_in(body)) == {steps.Kernel.POINTWISE}
+            is_mlp &= not any(map(steps.mixes_tokens, residual.steps))
             module = sequence(body, "mlp" if is_mlp else "mixer")
         residual.parts = [*before, module, *inside[len(before) + len(body) :], join]
 

@@ -118,7 +118,8 @@ def _layers(segment: Segment) -> Segment:
 def _feeds_forward(part: Part) -> bool:
     if part.kind is not Kind.RESIDUAL or part.attends or len(part.kernels) < 2:
         return False
-    return set(part.kernels) == {Kernel.POINTWISE} and part.keeps_shape
+    is_pointwise = set(part.kernels) == {Kernel.POINTWISE} and part.keeps_shape
+    return is_pointwise and not any(map(steps.mixes_tokens, part.steps))
 
 
 def _last_mixers(run: list[Part]) -> list[Part]:

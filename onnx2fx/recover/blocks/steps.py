@@ -66,6 +66,19 @@ def attends(node: fx.Node) -> bool:
     return any(not any(map(stored, each.all_input_nodes)) for each in products)
 
 
+def mixes_tokens(node: fx.Node) -> bool:
+    """Whether it is a matrix across positions, just after a norm of their features."""
+    called = layer(node)
+    if not called or "in_features" not in called.arguments:
+        return False
+    turned = node.all_input_nodes[0]
+    if op_name(turned) not in ("transpose", "permute") or info(turned).rank != 3:
+        return False
+    normed = turned.all_input_nodes[0]
+    sizes = {(info(each).shape or ())[-1:] for each in (normed, turned)}
+    return name_of(normed) in ("LayerNorm", "RMSNorm") and len(sizes) > 1
+
+
 def upsamples(node: fx.Node) -> bool:
     if called := layer(node):
         return called.cls in _TRANSPOSED and called.arguments.get("stride", 1) != 1
