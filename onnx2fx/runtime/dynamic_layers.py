@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from onnx2fx.runtime.quantization import dynamic_conv, with_gradient_of
 from onnx2fx.runtime.quantized_layers import hold_integers, window_of
@@ -43,11 +44,15 @@ class DynamicLinear(nn.Linear):
         sums = self.multiply(codes)
         y = sums[:-1].sub_(sums[-1]).view(*x.shape[:-1], self.out_features)
         y = y.float().mul_(step * self.scale.float())
-        if x.requires_grad:
-            weight = (self.weight.float() - self.zero_point) * self.scale
-            y = with_gradient_of(x.float() @ weight, y)
+        if self.training and x.requires_grad:  # so that backward holds no floats
+            y = with_gradient_of(checkpoint(self.smooth, x, use_reentrant=False), y)
+        elif x.requires_grad:
+            y = with_gradient_of(self.smooth(x), y)
         y, bias = y.to(x.dtype), self.bias
         return y if bias is None else y.add_(bias)
+
+    def smooth(self, x: Tensor) -> Tensor:
+        return x.float() @ ((self.weight.float() - self.zero_point) * self.scale)
 
     def multiply(self, codes: Tensor) -> Tensor:
         """The exact int32 product with the weight, less its zero point."""

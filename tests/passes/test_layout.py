@@ -57,6 +57,15 @@ def test_permutes_are_left_only_at_the_ends(middle, constants, left):
     assert left_between(between_convolutions(middle, **constants)) == left
 
 
+def test_a_volume_is_mirrored_by_torch_once_its_channels_come_first():
+    body = """c = Conv(x, first) a = Transpose<perm=[0, 2, 3, 4, 1]>(c)
+        p = Pad<mode="reflect">(a, n) t = Transpose<perm=[0, 4, 1, 2, 3]>(p)
+        y = Conv(t, second)"""
+    kernels = {"first": randn(2, 2, 1, 1, 1), "second": randn(3, 2, 1, 1, 1)}
+    model = build("float[N, 2, 4, 4, 4] x", body, n=[0, 1, 2, 1, 0] * 2, **kernels)
+    assert calls(model, {"x": randn(2, 2, 4, 4, 4)}) == {"pad": 1, "conv3d": 2}
+
+
 @pytest.mark.parametrize(
     ("order", "columns", "left"),
     [

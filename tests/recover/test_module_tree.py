@@ -302,10 +302,9 @@ def test_the_stream_comes_before_a_position_bias_and_no_class_needs_a_number():
     net = nn.Sequential(OrderedDict(encoder=Biased(True), decoder=Biased(False)))
     module, code = roundtrip(net)
     assert not [name for name in classes(code) if name[-1].isdigit()]
-    first = module.encoder.layers[0]
-    assert type(first.attention).__name__ == "EncoderAttention"
-    x, bias = first(torch.randn(2, 3, 8), torch.zeros(3, 3, dtype=torch.int64))
-    assert (x.shape, bias.shape) == ((2, 3, 8), (3, 3))
+    layers = [*module.encoder.layers, *module.decoder.layers]
+    assert {type(layer.attention).__name__ for layer in layers} == {"Attention"}
+    assert layers[0](torch.randn(2, 3, 8), torch.zeros(3, 3)).shape == (2, 3, 8)
 
 
 class Projection(nn.Module):

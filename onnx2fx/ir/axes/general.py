@@ -163,7 +163,9 @@ def appends_axis(x: Operand, *_: Any, **__: Any) -> Axes:
     return Axes(x.rank + 1, (aligned(x),))
 
 
-def unfold(x: Operand, dimension: Any, *_: Any) -> Axes:
+def unfold(x: Operand, dimension: Any, *window: Any, **_: Any) -> Axes:
+    if not window:  # `F.unfold` has the same name, and another meaning
+        raise Undecided
     return replace(in_place(x, dimension), rank=x.rank + 1)
 
 

@@ -85,9 +85,9 @@ def gather_nd(x: Operand, indices: Operand, batch_dims: int = 0) -> Axes:
     return Axes(lead + len(rest), routes)
 
 
-def put(x: Operand, indices: Operand, updates: Operand, *_: Any, **__: Any) -> Axes:
+def put(x: Operand, indices: Any, updates: Operand, *_: Any, **__: Any) -> Axes:
     """`indices` has a last axis of coordinates, or is the tuple of its columns."""
-    parts = info(indices.node).parts
+    parts = info(indices.node).parts if isinstance(indices, Operand) else indices
     depth = len(parts) if parts else position(indices.shape[-1], x.rank + 1)
     lead = updates.rank - (x.rank - depth)
     written = Route(updates, (*[None] * lead, *range(depth, x.rank)))

@@ -32,7 +32,7 @@ _ANY_SIZE = frozenset(
     """softmax log_softmax cumsum normalize flip sum mean amax amin logsumexp any all
     norm linalg_vector_norm var std var_mean std_mean argmax argmin max min""".split()
 )
-# A call may have other arguments or ranks than its rule is for, as `F.unfold` has.
+# A call may have other arguments or ranks than its rule is for.
 _NO_RULE = (Undecided, TypeError, ValueError, LookupError, StopIteration)
 _MEASURE_ONLY_DTYPES = ("to", "type_as")
 
