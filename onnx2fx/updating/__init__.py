@@ -20,6 +20,7 @@ from onnx2fx.pipeline import Translation, translate
 from onnx2fx.reader import Source
 from onnx2fx.reader.model import Model
 from onnx2fx.updating import check, older, shapes
+from onnx2fx.updating.calibration import calibration_warnings
 from onnx2fx.updating.claims import Claim
 from onnx2fx.updating.document import Document
 from onnx2fx.updating.files import Files
@@ -104,11 +105,8 @@ class _Job:
                 self.doubts += shapes.follow(before, change, self.files)
                 self.warnings += change.warnings(model)
             rounding = self._rounding(claims)
-            if any(c.changed for c in claims) and _is_calibrated(model):
-                self.warnings.append(
-                    "the activations keep the ranges that they were calibrated for; "
-                    "measure the new file on your own data"
-                )
+            if any(claim.changed for claim in claims):
+                self.warnings += calibration_warnings(model.graph)
             size = self.files.write()
             report = self._check(
                 as_rounded(claims, translation), size, change.sizes if change else {}
@@ -205,7 +203,3 @@ def _drops_weights(document: Document, claims: list[Claim]) -> bool:
         for tensor in document.tensors()
         if tensor.data_type not in (TensorProto.INT64, TensorProto.BOOL)
     )
-
-
-def _is_calibrated(model: Model) -> bool:
-    return any(node.op == "QuantizeLinear" for node in model.graph.all_nodes())

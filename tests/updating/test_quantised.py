@@ -213,3 +213,15 @@ def test_a_format_that_has_no_quantiser(tmp_path):
     )
     message = Trip(model, tmp_path, dequantize=True).train().refusal()
     assert "weight' can't go back" in message and "dequantised from 'blocks'" in message
+
+
+def test_a_warning_gives_the_range_of_a_quantised_output(tmp_path):
+    model = parse(
+        """g (float[N, 4] x) => (float[N, 3] y) {
+        h = MatMul(x, w) q = QuantizeLinear(h, s, z) y = DequantizeLinear(q, s, z) }""",
+        w=randn(4, 3),
+        s=np.float32(0.1),
+        z=np.uint8(100),
+    )
+    [warning] = Trip(model, tmp_path, dequantize=True).train().update().warnings
+    assert "'y' is clipped to [-10, 15.5]" in warning
