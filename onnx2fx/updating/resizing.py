@@ -138,7 +138,11 @@ def regrouped(
         if axis < front or axis >= len(old) - back:
             sizes[axis if axis < front else axis + len(result) - len(old)] = now
             continue
-        if axis in absorbed:
+        # A `-1` among dynamic sizes is unknown here, and follows by itself.
+        parts = result[front : len(result) - back]
+        given = math.prod(n for n in parts if isinstance(n, int)) or 1
+        is_open = not all(isinstance(n, int) for n in parts)
+        if axis in absorbed or (is_open and (was / given, now / given) in pairs):
             continue
         options = [
             (n == was, (n, m) in pairs, m - n in steps, at in literal, n > 1, at, m)

@@ -55,7 +55,8 @@ def follow(before: Before, change: Change, files: Files) -> list[str]:
     model = document.read(before.options)
     follower = _Follower(before, change, files, Readers(model.graph))
     try:
-        changed = dict(follower.results(lower(model, adapt=follower.adapt).steps))
+        steps = lower(model, adapt=follower.adapt).steps
+        changed = dict(follower.results(steps))
         if before.options.cut:
             _check_dropped(document, model.graph, changed)
     except Error as error:
@@ -65,6 +66,7 @@ def follow(before: Before, change: Change, files: Files) -> list[str]:
         ) from error
     follower.write()
     _declare(document.proto.graph, changed)
+    _forget_unknown(document.proto.graph, steps, changed)
     _declare(document.proto.graph, {t.name: (None, t.dims) for t in document.tensors()})
     is_plain = not (follower.has_edited or any(c.is_computed for c in change.claims))
     return [] if is_plain else [f"tensor {claim.key!r} has a new size"]
@@ -243,6 +245,26 @@ def _declare(root: onnx.GraphProto, shapes: dict[str, tuple[Any, Any]]) -> None:
             for axis, size in sizes.items() if len(declared) == len(new) else ():
                 if declared[axis].dim_value > 0:
                     declared[axis].dim_value = size
+
+
+def _forget_unknown(
+    root: onnx.GraphProto, steps: Sequence[Step], changed: Collection[str]
+) -> None:
+    """After a change, a declared number that can't be inferred may be stale.
+
+    Such is the `-1` in `[batch, length, -1, 8]`, which the exporter knew.
+    """
+    after: dict[str, Sequence[Dim]] = {}
+    for step in steps:
+        if any(name in changed or name in after for name in step.node.reads):
+            after.update(
+                zip(step.node.outputs, map(_shape, step.outputs), strict=False)
+            )
+    for value in (each for graph in names.nested(root) for each in graph.value_info):
+        declared = value.type.tensor_type.shape.dim
+        for dim, size in zip(declared, after.get(value.name, ()), strict=False):
+            if not isinstance(size, int):
+                dim.ClearField("dim_value")
 
 
 def _check_dropped(document: Document, graph: Graph, changed: Collection[str]) -> None:

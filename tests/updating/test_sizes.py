@@ -185,9 +185,34 @@ def test_sizes_that_do_not_fit_each_other(tmp_path):
         (["N", 32, 16], ["N", 48, 16], ["?", 4, 4], {}),
         (["N", 32, 16], ["N", 32, 24], ["?", 16], {1: 24}),
         ([16, 32, "N"], [16, 48, "N"], [16, "?"], {}),
+        (["N", "T", 128], ["N", "T", 192], ["N", "T", "?", 8], {}),
         (["N", 32, 16], ["N", 48, 16], ["N", 512], {1: 768}),
         (["N", 2, 32, 16], ["N", 2, 48, 16], ["?", 512], {1: 768}),
     ],
 )
-def test_a_size_that_joins_the_batch_changes_no_other(old, new, result, changed):
+def test_a_size_that_a_dynamic_one_takes_up_changes_no_other(old, new, result, changed):
     assert regrouped(old, new, result, {(32, 48), (16, 24)}) == changed
+
+
+def test_a_declared_size_that_cannot_be_inferred_is_left_open(tmp_path):
+    model = parse(
+        """g (float[N, T, 4] x, float[A, B] other) => (float[N, T, 4] y)
+        <float[N, T, 6] flat> {
+        h = MatMul(x, w) sizes = Shape<end = 2>(other)
+        shape = Concat<axis = 0>(sizes, rest)
+        flat = Reshape(h, shape) y = MatMul(flat, v) }""",
+        w=randn(4, 6),
+        v=randn(6, 4),
+        rest=np.int64([-1]),
+    )
+    trip = Trip(model, tmp_path)
+    state = {
+        key: torch.randn([9 if size == 6 else size for size in value.shape])
+        for key, value in trip.module.state_dict().items()
+    }
+    trip.update(state)
+    assert declared(trip.new().graph.value_info[0]) == ["N", "T", ""]
+    feeds = {"x": randn(2, 3, 4), "other": randn(2, 3)}
+    first, second = (value.numpy().T for value in state.values())
+    [got] = run_onnxruntime(trip.new(), feeds)
+    np.testing.assert_allclose(got, feeds["x"] @ first @ second, atol=1e-4)
