@@ -105,7 +105,8 @@ class _Parser:
         captures = [name for name in dict.fromkeys(reads) if name not in defined]
         if used := strings.intersection(captures):
             raise UnsupportedError(
-                f"tensor {min(used)!r}: string tensors have no equal in PyTorch"
+                f"tensor {min(used)!r}: string tensors have no equal in PyTorch; "
+                "if it holds class labels, keep only the scores, with --cut"
             )
         return Graph(inputs, outputs, constants, nodes, captures)
 

@@ -187,3 +187,13 @@ def test_inspect_lists_the_values(tmp_path, capsys):
     main(["inspect", str(tmp_path / "model.onnx"), "--values", "--json"])
     logits = {"name": "logits", "op": "MatMul", "type": "float32", "shape": ["N", 3]}
     assert json.loads(capsys.readouterr().out)["values"][1] == logits
+
+
+def test_a_table_of_text_labels_is_refused_with_the_advice_to_cut():
+    model = parse(
+        """g (float[N, 2] x) => (string[N] y) <string[2] labels = {"a", "b"}> {
+        p = Softmax(x) i = ArgMax<axis = 1, keepdims = 0>(p) y = Gather(labels, i) }"""
+    )
+    with pytest.raises(onnx2fx.Error, match=r"'labels'.*--cut"):
+        onnx2fx.load(model)
+    assert onnx2fx.load(model, cut=["p"])(torch.zeros(1, 2)).tolist() == [[0.5, 0.5]]
