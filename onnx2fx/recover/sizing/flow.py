@@ -33,7 +33,14 @@ _ANY_SIZE = frozenset(
     norm linalg_vector_norm var std var_mean std_mean argmax argmin max min""".split()
 )
 # A call may have other arguments or ranks than its rule is for.
-_NO_RULE = (Undecided, TypeError, ValueError, LookupError, StopIteration)
+_NO_RULE = (
+    Undecided,
+    AttributeError,
+    TypeError,
+    ValueError,
+    LookupError,
+    StopIteration,
+)
 _MEASURE_ONLY_DTYPES = ("to", "type_as")
 
 
