@@ -26,6 +26,7 @@ from onnx2fx.ir.nodes import (
 )
 from onnx2fx.ir.notes import Notes, Path, Scope, create, notes
 from onnx2fx.ir.program import Program
+from onnx2fx.ir.pruning import prune
 from onnx2fx.recover import roles, signature
 from onnx2fx.recover.arguments import name_shared_values, order_arguments
 from onnx2fx.recover.dataflow import Dataflow, depth_first, members, reorder
@@ -49,6 +50,8 @@ def outline(program: Program, flat: bool) -> None:
         module.forward = calls[0][0]
         module.calls = [invocation for _, invocation in calls]
         merge_values([graph for graph, _ in calls])
+        if any(map(bodies, module.forward.nodes)):
+            prune(module.forward)  # of sizes that are now read elsewhere
     name_shared_values(root, outliner.originals)
 
 
@@ -73,7 +76,7 @@ class _Region:
         live = depth_first([output], lambda node: node.all_input_nodes)
         self.live = set(live)
         for node in filter(self.flow.sizes.__contains__, live):
-            self.sizes.setdefault(homes[node], []).append(node)
+            self.sizes.setdefault(homes.get(node, self.root), []).append(node)
 
     def nodes(self, group: Group) -> list[fx.Node]:
         # A step that was only measured is dead if its size is now read elsewhere.

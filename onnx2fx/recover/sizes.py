@@ -24,6 +24,8 @@ def localise(root: Group, flow: Dataflow, output: fx.Node) -> dict[fx.Node, Grou
     reader = _Reader(root, flow, homes, output)
     reader.offer(output.graph.find_nodes(op="placeholder"), reader.arguments)
     reader.visit()
+    for size in filter(flow.sizes.__contains__, output.all_input_nodes):
+        reader.serve(output, size)  # a body may return one
     return homes
 
 
@@ -63,11 +65,11 @@ class _Reader:
                 uses = [(item, n) for n in item.all_input_nodes if n in self.flow.sizes]
                 made = [item]
             for user, size in uses:
-                self._serve(user, size)
+                self.serve(user, size)
             self.offer(made, self.locals)
         return self.unserved
 
-    def _serve(self, user: fx.Node, size: fx.Node) -> None:
+    def serve(self, user: fx.Node, size: fx.Node) -> None:
         key = _key(size)
         local = None if key in self.passed else self._find(size)
         if local is None and self.inside.intersection(self.flow.needs[size]):
@@ -93,7 +95,7 @@ class _Reader:
             self.homes[copy] = self.homes[size.all_input_nodes[0]]
         else:
             for operand in size.all_input_nodes:
-                self._serve(copy, operand)
+                self.serve(copy, operand)
         return copy
 
     def _find(self, wanted: fx.Node) -> fx.Node | None:
@@ -106,7 +108,9 @@ class _Reader:
                 continue
             operands = [] if op_name(size) == "size" else size.all_input_nodes
             missing = next((n for n in operands if _key(n) not in self.made), None)
-            if value in self.arguments:
+            if self._is_joined(value):
+                self.made[key] = self._read(size, *self.locals[value])
+            elif value in self.arguments:
                 self.made[key] = self._read(size, *self.arguments[value])
             elif missing and missing not in lacking:
                 pending += [size, missing]
@@ -118,6 +122,13 @@ class _Reader:
             else:
                 lacking.add(size)
         return self.made.get(_key(wanted))
+
+    def _is_joined(self, value: Dim | None) -> bool:
+        """Whether it is a cache's new length, which only a first layer has twice."""
+        node, _ = self.locals.get(value, (None, 0))
+        parts = node.all_input_nodes if node and op_name(node) == "cat" else []
+        is_sum = all(value not in (info(part).shape or ()) for part in parts)
+        return is_sum and any(part.op == "placeholder" for part in parts)
 
     def _read(self, size: fx.Node, tensor: fx.Node, axis: int) -> fx.Node:
         return self._add(size, "call_method", "size", (tensor, axis))

@@ -167,3 +167,27 @@ def test_any_two_bodies_keep_their_results(seed):
     given = {"x": randn(3, 4), "k": randn(4)}
     module = check(model, *(given | {"flag": np.array(flag)} for flag in (True, False)))
     assert len(list(module.parameters())) == 6
+
+
+def test_a_body_that_has_a_module_may_give_a_size():
+    def body(table, measured):
+        return f"""body () => (y) {{
+            ["/net/Shape"] s = Shape({measured})
+            ["/net/Concat"] n = Concat<axis=0>(s, rest)
+            ["/net/positions/Gather"] p = Gather({table}, ids)
+            ["/net/positions/Tanh"] t = Tanh(p)
+            ["/net/Expand"] e = Expand(t, n)  ["/net/a/MatMul"] a = MatMul(e, w0)
+            ["/net/b/MatMul"] b = MatMul(a, w1)
+            ["/net/c/MatMul"] y = MatMul(b, w2) }}"""
+
+    names = ["w0", "w1", "w2", "t0", "t1"]
+    model = parse(
+        f"""g (int64[N] ids, float[M] new, float[P] old, bool flag) => (y) {{
+            y = If(flag) <then_branch = {body("t0", "old")},
+                          else_branch = {body("t1", "new")}>
+        }}""",
+        rest=np.array([1, 1]),
+        **{name: randn(4, 4, seed=index) for index, name in enumerate(names)},
+    )
+    given = {"ids": np.array([0, 3, 1]), "new": randn(2), "old": randn(5)}
+    check(model, *(given | {"flag": np.array(flag)} for flag in (True, False)))
