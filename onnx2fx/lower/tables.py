@@ -140,8 +140,10 @@ def _is_waves(stored: Stored) -> bool:
         return False
     head = _head(stored, _ROWS * width).reshape(_ROWS, width)
     noise, head = _wave_noise(torch.finfo(numbers.precision(head)).eps), head.float()
-    # A Fourier basis may scale its first row or column differently.
-    return _are_sinusoids(head[1:], noise) or _are_sinusoids(head.T[1:_ROWS], noise)
+    # A Fourier basis may scale its first row or column differently, and a table of
+    # positions may have zeros in its second, for padding.
+    rows = head[1:] if head[1].any() else head[2:]
+    return _are_sinusoids(rows, noise) or _are_sinusoids(head.T[1:_ROWS], noise)
 
 
 def _are_sinusoids(rows: torch.Tensor, noise: float) -> bool:

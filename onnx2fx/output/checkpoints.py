@@ -66,6 +66,29 @@ def drop_merged_suffixes(
             del state[key]
 
 
+def find_moved_buffers(
+    module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """A hook of `load_state_dict`. Users' pickles name it: keep it.
+
+    A fixed table whose made-up name has changed is known by its values.
+    """
+    present = module.state_dict()
+    strays = [
+        key
+        for key, value in state.items()
+        if key.startswith(prefix) and key.removeprefix(prefix) not in present
+        if isinstance(value, torch.Tensor) and not value.is_meta
+    ]
+    for name, own in module.named_buffers():
+        if prefix + name in state or own.is_meta:
+            continue
+        alike = (key for key in strays if state[key].dtype == own.dtype)
+        if old := next((k for k in alike if own.equal(state[k].to(own))), None):
+            state[prefix + name] = state.pop(old)
+            strays.remove(old)
+
+
 def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
     recipes = (data.recipe for data in tensors.values())
     if any(isinstance(r, Source) and MERGED.search(r.name) for r in recipes):
@@ -96,9 +119,15 @@ def accept_older_keys(module: nn.Module, tensors: Mapping[str, Stored]) -> None:
         older = key.removesuffix("inv_freq") + "table"
         if key.endswith("inv_freq") and older not in tensors:
             aliases.setdefault(key, []).append(older)
+    for key in tensors:  # and took sinusoids with a row for padding to be learned
+        older = key.removesuffix("table") + "embedding.weight"
+        if key.rpartition(".")[2] == "table" and older not in tensors:
+            aliases.setdefault(key, []).append(older)
     if aliases or literals or flat:
         hook = OlderKeys(aliases, literals, (*flipped,), flat)
         module.register_load_state_dict_pre_hook(hook)
+    if any(not (data.learned or original_path(data)) for data in tensors.values()):
+        module.register_load_state_dict_pre_hook(find_moved_buffers)
 
 
 def _with_suffix(key: str, tensors: Mapping[str, Stored]) -> list[str]:

@@ -110,6 +110,17 @@ def test_a_fixed_table_keeps_the_name_of_a_weight():
     assert [*dict(module.named_buffers())] == [name] and not [*module.parameters()]
 
 
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_table_of_positions_may_have_a_row_for_padding(fixed):
+    values = (sinusoids(30, 16) if fixed else randn(30, 16)).astype("f4")
+    values[1] = 0
+    model = parse("g (int64[N] x) => (y) { y = Gather (c_7, x) }", c_7=values)
+    module = check(with_constant_nodes(model), {"x": np.array([1, 2, 29])})
+    assert len([*module.parameters()]) == (not fixed)
+    module.load_state_dict({"embedding.weight": torch.ones(30, 16)})  # as in 0.1.0
+    assert module(torch.tensor([1]))[0].tolist() == [1] * 16
+
+
 @stores
 def test_half_precision(store):
     for values, count in [(0.8731942, 1), (randn(3), 3), (0.044715, 0), (0.1, 0)]:
@@ -219,3 +230,11 @@ def test_a_result_that_is_also_used_bare_takes_no_bias():
     model = parse(text, w=randn(3, 4, 1), b=randn(3, 1))
     check(model, {"x": randn(2, 4, 3)})
     assert "bias=False" in code_of(model)
+
+
+def test_a_fixed_table_loads_under_any_name_if_its_values_are_the_same():
+    module = onnx2fx.load(applied(FIXED["sinusoids"], "onnx::Mul_7"))
+    [table] = module.state_dict().values()
+    module.load_state_dict({"elsewhere": table.clone()})
+    with pytest.raises(RuntimeError, match="elsewhere"):
+        module.load_state_dict({"elsewhere": table + 1})

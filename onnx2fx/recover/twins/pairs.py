@@ -16,7 +16,7 @@ from onnx2fx.recover import signature
 from onnx2fx.recover.dataflow import weights
 
 _MIN_SHARED = 3  # calls with weights; fewer read better as two plain bodies
-_MAX_COMPARED = 2**20  # items of a fixed tensor that each body has a copy of
+_MAX_COMPARED = 2**23  # items of a fixed tensor that each body has a copy of
 
 
 def operands(node: fx.Node) -> list[fx.Node]:
