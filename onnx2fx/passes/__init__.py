@@ -23,6 +23,7 @@ from onnx2fx.passes.fuse import (
     sequences,
     windows,
 )
+from onnx2fx.passes.fuse.open_attention import name_open_attention
 from onnx2fx.passes.fuse.recurrent import fuse_recurrences
 from onnx2fx.passes.layout import choose_layouts, natives
 from onnx2fx.passes.numerics import allow_other_dtypes
@@ -120,6 +121,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("shape_rotary_tables", each_graph(rotary.shape_tables)),
         Pass("halve_lowest_masks", each_graph(halve_lowest_masks)),
         Pass("present_attention", each_graph(attention_operands.present_operands)),
+        Pass("name_open_attention", each_graph(name_open_attention)),
         Pass("separate_stored", each_graph(separate_stored)),
         Pass("allow_other_dtypes", lambda program: allow_other_dtypes(program.graph)),
         Pass("warn_of_mps", warn_of_mps),

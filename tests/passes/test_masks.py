@@ -187,3 +187,14 @@ def test_a_square_beside_zeros_for_the_cache_is_made_from_flags():
 def test_other_masks_of_that_make_keep_their_values(change):
     body = SQUARE.replace(*change) + "y = Identity(m)"
     calls(decoder(body, unit=[1], whole=1.0, two=2), *steps())
+
+
+def test_queries_are_a_column_of_positions():
+    body = "at = Range(o, n, one) rows = Reshape(at, column) y = Greater(keys, rows)"
+    found = calls(decoder(body, column=[-1, 1]), *steps())
+    assert found == {"arange": 2, "getitem": 1, "gt": 1}
+
+
+def test_a_column_of_other_numbers_keeps_its_reshape():
+    body = "rows = Reshape(padding, column) y = Greater(keys, rows)"
+    assert calls(decoder(body, column=[-1, 1]), *steps())["reshape"] == 1

@@ -85,8 +85,8 @@ def group_query_attention(
         k = steps.rotated(k, cos, sin, rotary_interleaved)
     if sliding_window_cache:
         refuse(attention_bias_with_a_sliding_cache=attention_bias is not None)
-        k, present_key = _slid(past_key, k, lengths, total, window)
-        v, present_value = _slid(past_value, v, lengths, total, window)
+        k, present_key = _slid(past_key, k.named("k"), lengths, total, window)
+        v, present_value = _slid(past_value, v.named("v"), lengths, total, window)
         present_key.named("present_key")
         present_value.named("present_value")
     else:

@@ -119,16 +119,16 @@ def present_operands(graph: fx.Graph) -> None:
         if not has(node, Trait.ATTENTION):
             continue
         operands: list[Any] = list(node.args[:3])
-        stages = {
-            name: _stages(operand)
+        named = {
+            name: stages(operand)
             for operand, name in zip(operands, "qkv", strict=True)
             if op_name(operand) and operands.count(operand) == 1
         }
-        for name, versions in stages.items():
+        for name, versions in named.items():
             for version in versions:
                 notes(version).name = notes(version).name or name
-        steps = [n for each in stages.values() for n in _projection(each[0])[::-1]]
-        later = (n for each in stages.values() for n in each[1:])
+        steps = [n for each in named.values() for n in _projection(each[0])[::-1]]
+        later = (n for each in named.values() for n in each[1:])
         steps += sorted(later, key=lambda n: has(n, Trait.JOIN))
         _gather(steps, node)
         mask: Any = node.kwargs.get("attn_mask")
@@ -152,15 +152,15 @@ def is_cross_attention(call: fx.Node) -> bool:
     return len({size.name for size in sizes if isinstance(size, Sym)} - {None}) == 2
 
 
-def _stages(node: fx.Node) -> list[fx.Node]:
+def stages(node: fx.Node) -> list[fx.Node]:
     """The heads as they are projected, rotated, and then appended to a cache."""
-    stages = [node]
+    found = [node]
     parts: Any = node.args[0] if op_name(node) == "cat" else None
     if isinstance(parts, tuple | list) and len(parts) == 2 and _is_input(parts[0]):
-        stages += [parts[1]] * bool(op_name(parts[1]))
-    if has(stages[-1], Trait.ROTATION):
-        stages += filter(op_name, stages[-1].all_input_nodes[:1])
-    return stages[::-1]
+        found += [parts[1]] * bool(op_name(parts[1]))
+    if has(found[-1], Trait.ROTATION):
+        found += filter(op_name, found[-1].all_input_nodes[:1])
+    return found[::-1]
 
 
 def _is_input(node: fx.Node) -> bool:

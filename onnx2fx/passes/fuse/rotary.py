@@ -182,19 +182,22 @@ def _move_view(views: list[fx.Node], key: Key) -> None:
     steps, starts = _steps_before(views)
     if len(starts) != 1 or not (inner := full_key(start := starts.pop())):
         return
+    # Tables of other frequencies may share the positions. Each gets its own view.
     inside = {*steps, *views}
-    if not all(inside.issuperset(node.users) for node in (start, *steps)):
+    casts = {n for n in start.users if n in steps and op_name(n) == "to"}
+    own = sorted(steps - casts)
+    if not own or not all(inside.issuperset(node.users) for node in own):
         return
     source: Tensor = wrap(start.args[0])
     if (whole := composed(inner, key, list(source.shape or ()))) is None:
         return
-    with before(start):
+    with before(start, own[0]):
         # Broadcasting adds the leading axes.
         whole[:-1] = dropwhile(lambda item: item is None, whole[:-1])
         made = {start: indexed(source, whole).node}
     for step in sorted(steps):
         args = wrap(fx.map_arg(step.args, lambda node: made.get(node, node)))
-        with before(step):
+        with before(step, own[0] if step in casts else None):
             if op_name(step) == "cat":
                 made[step] = unwrap(call(step.target, args[0], dim=-1))
             else:

@@ -34,7 +34,7 @@ from onnx2fx.passes.simplify.views import is_reshape
 RULES = Rules()
 # For when the attention calls are fused.
 LATER = Rules()
-_LOW = -1e4  # the highest number that exporters mask with
+LOW = -1e4  # the highest number that exporters mask with
 _MAX_DEPTH = 3
 
 
@@ -225,7 +225,7 @@ def hides_more(x: Tensor, flags: Tensor, fill: float, root: Tensor) -> Tensor | 
         return None
     if cast := inputs_of(flags, "to"):
         match inputs_of(unbroadcast(cast[0]), "where"):
-            case [Tensor() as hidden, float(number), 0] if number <= _LOW:
+            case [Tensor() as hidden, float(number), 0] if number <= LOW:
                 flags = hidden
     elif op_name(flags.node) == "eq":
         return None  # see `with_padding`
@@ -237,7 +237,7 @@ def _low_fill(x: Tensor) -> float | None:
     """The number that a float32 `torch.full` masks with."""
     is_full = op_name(x.node) == "full" and x.info.dtype == torch.float32
     fill = fill_of(x) if is_full else None
-    return fill if fill is not None and -math.inf < fill <= _LOW else None
+    return fill if fill is not None and -math.inf < fill <= LOW else None
 
 
 def _hiding(flags: Tensor, fill: float) -> Tensor:
@@ -252,7 +252,7 @@ def _inverted(x: Pattern, dtype: Pattern, fill: Pattern) -> Any:
 @RULES.add(_inverted)
 def inverted_padding(x: Tensor, fill: float, root: Tensor) -> Tensor | None:
     """One minus the padding, with a low number wherever that isn't 0."""
-    if x.info.dtype != torch.int64 or root.info.dtype != torch.float32 or fill > _LOW:
+    if x.info.dtype != torch.int64 or root.info.dtype != torch.float32 or fill > LOW:
         return None
     source, *sizes = inputs_of(x, "expand") or [x]
     mask = _hiding(call(operator.ne, source, 1), fill)

@@ -217,6 +217,18 @@ def leading_axes_last(root: Tensor) -> Tensor | None:
     return indexed(result, [None] * (root.rank - result.rank) + [ALL] * result.rank)
 
 
+@LATER.add(lambda: AnyCall(names_with(Trait.COMPARISON)))
+def keys_against_queries(root: Tensor) -> Tensor | None:
+    """A row of positions is compared with a column of them, in a causal mask."""
+    keys, column = wrap(root.node.args)
+    match inputs_of(column, "reshape"):
+        case [Tensor() as queries, (-1, 1)] if isinstance(keys, Tensor):
+            if op_name(keys.node) == op_name(queries.node) == "arange":
+                notes(keys.node).role = notes(keys.node).role or "key_positions"
+                return call(root.node.target, keys, queries[:, None])
+    return None
+
+
 def _leading_axes(x: Tensor) -> int:
     """How many new axes `x` starts with, if that is several and others follow."""
     key = full_key(x.node) or []

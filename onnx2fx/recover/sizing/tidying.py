@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import fx
 
+from onnx2fx.ir import control
 from onnx2fx.ir.axes.general import listed
 from onnx2fx.ir.dims import all_meet
 from onnx2fx.ir.formulas import Named
-from onnx2fx.ir.nodes import all_nodes, info, op_name, remove_dead_code
+from onnx2fx.ir.nodes import all_nodes, bodies, info, op_name, remove_dead_code, results
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
+from onnx2fx.recover import roles
 
 
 def leave_size_out(node: fx.Node) -> None:
@@ -52,12 +54,28 @@ def tidy_heads(program: Program) -> None:
     for node in all_nodes(program.graph):
         if op_name(node) != "reshape":
             continue
-        beside = (*node.users, node.all_input_nodes[0])
-        turned = [n for n in beside if has(n, Trait.PERMUTE)]
-        splits = any(notes(n).name in ("q", "k", "v") for n in (node, *turned))
-        if splits or any(has(n.args[0], Trait.ATTENTION) for n in turned):
+        source = node.all_input_nodes[0]
+        joins = has(source, Trait.PERMUTE) and _attends(source.all_input_nodes[0])
+        if joins or _is_heads(node, 2):
             leave_size_out(node)
     remove_dead_code(program.graph)
+
+
+def _is_heads(node: fx.Node, steps: int) -> bool:
+    """Whether it is the queries, keys or values, but for a transpose and a norm."""
+    later = (n for n in node.users if has(n, Trait.PERMUTE) or roles.is_norm(n))
+    return notes(node).name in ("q", "k", "v") or (
+        steps > 0 and any(_is_heads(each, steps - 1) for each in later)
+    )
+
+
+def _attends(node: fx.Node) -> bool:
+    """Whether it is an attention's result, perhaps from each body of an `if`."""
+    index: Any = node.args[1] if op_name(node) == "getitem" else None
+    source = node if index is None else node.all_input_nodes[0]
+    if source.target is not control.branch:
+        return has(node, Trait.ATTENTION)
+    return all(has(results(body)[index], Trait.ATTENTION) for body in bodies(source))
 
 
 def _unflatten(node: fx.Node) -> None:
