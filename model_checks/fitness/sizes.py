@@ -8,7 +8,6 @@ import torch
 
 import onnx2fx
 from model_checks.fitness.compiling import outputs_of
-from model_checks.fitness.limits import FIXED
 from onnx2fx.ir.formulas import Named
 from onnx2fx.ir.nodes import info, placeholders, results
 from onnx2fx.options import Options
@@ -21,7 +20,7 @@ from onnx2fx.recover import recovery_passes
 def doubled(candidate) -> None:
     if not inspect.signature(type(candidate.model)).parameters:
         return
-    fix = FIXED.get(candidate.name, {})
+    fix = candidate.fix
     options = Options.of({"fix": fix})
     program = to_program(read(candidate.source, options), options)
     run(program, recovery_passes(options))
@@ -56,8 +55,7 @@ def _runs(model, candidate, program, sizes: dict[str, int]) -> None:
         runs = (cache[at : at + width] for at in range(0, len(cache), width))
         inputs[layout.start : layout.stop] = [x for each in runs for x in 2 * each]
     with torch.no_grad():
-        # This module has its inputs unfixed, and they come last.
-        output = outputs_of(model, [*inputs, *candidate.fix.values()])[0]
+        output = outputs_of(model, inputs)[0]
     shape = info(results(program.graph)[0]).shape
     if output.shape != _resized(output, shape, sizes).shape:
         raise AssertionError(f"with {sizes}, the output is {list(output.shape)}")
