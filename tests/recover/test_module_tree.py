@@ -74,7 +74,7 @@ def test_sizes_that_differ_become_constructor_arguments(exporter):
     module, code = roundtrip(net, exporter)
     assert_same_parameters(module, net)
     [name, _] = classes(code)
-    assert ", ".join(f"{name}({n}, hidden_size)" for n in (6, 10, 14)) in code
+    assert f"{name}(n, hidden_size) for n in (6, 10, 14)" in code
 
 
 @both_exporters
