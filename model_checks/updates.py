@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import hashlib
 import runpy
 import sys
 import tempfile
@@ -130,10 +131,11 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _contents(path: Path) -> bytes:
-    """The model with its data, wherever in the data files that lies."""
+    """The model with a hash of its data, wherever in the data files that lies."""
     model = onnx.load(path.resolve())
     for tensor in all_tensors(model):
         tensor.ClearField("data_location")
+        tensor.raw_data = hashlib.sha256(tensor.raw_data).digest()  # to stay under 2 GB
     return model.SerializeToString(deterministic=True)
 
 

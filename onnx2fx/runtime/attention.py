@@ -142,7 +142,8 @@ def slide_cache(
 
     def rows_from(first: Tensor, number: int) -> Tensor:
         index = (first - old)[:, None] + torch.arange(number, device=new.device)
-        return rows.take_along_dim(index.clamp(0, size + count)[:, None, :, None], 2)
+        index = index.clamp(0, size + count)[:, None, :, None]
+        return rows.gather(2, index.expand(-1, rows.shape[1], -1, rows.shape[3]))
 
     earlier = max(min(window - 1, total - count), 0)
     return rows_from(start - earlier, earlier + count), rows_from(gone, size)
