@@ -100,11 +100,11 @@ def metadata(program: Program) -> list[str]:
     """The statement that defines `METADATA`, if the model has any."""
     entries = []
     for key, value in read_metadata(program.model.proto).items():
-        entry = f"{key!r}: {value!r},"
+        entry = f"{key!r}: {value!r}"
         if len(entry) > _TEXT_WIDTH + 6 and len(pieces := list(_pieces(value))) > 1:
-            entry = f"{key!r}: ({' '.join(map(repr, pieces))}),"
+            entry = f"{key!r}: ({' '.join(map(repr, pieces))})"
         entries.append(entry)
-    return [f"METADATA = {{{' '.join(entries)}}}"] if entries else []
+    return [f"METADATA = {{{', '.join(entries)}}}"] if entries else []
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -11,9 +11,7 @@ from onnx2fx.runtime.quantized_layers import hold_integers, window_of
 from onnx2fx.runtime.recording import is_recording
 
 # Without these instructions, torch's private int8 product is slower than floats.
-HAS_VNNI = torch.__version__ >= "2.13" and torch.cpu.get_capabilities().get(
-    "avx512_vnni"
-)
+VNNI = torch.__version__ >= "2.13" and torch.cpu.get_capabilities().get("avx512_vnni")
 
 
 class DynamicLinear(nn.Linear):
@@ -48,8 +46,7 @@ class DynamicLinear(nn.Linear):
             y = with_gradient_of(checkpoint(self.smooth, x, use_reentrant=False), y)
         elif x.requires_grad:
             y = with_gradient_of(self.smooth(x), y)
-        y, bias = y.to(x.dtype), self.bias
-        return y if bias is None else y.add_(bias)
+        return y.to(x.dtype) if self.bias is None else y.to(x.dtype).add_(self.bias)
 
     def smooth(self, x: Tensor) -> Tensor:
         return x.float() @ ((self.weight.float() - self.zero_point) * self.scale)
@@ -57,7 +54,7 @@ class DynamicLinear(nn.Linear):
     def multiply(self, codes: Tensor) -> Tensor:
         """The exact int32 product with the weight, less its zero point."""
         weight, zero = self.weight, self.zero_point
-        if HAS_VNNI and codes.is_cpu and not is_recording():
+        if VNNI and codes.is_cpu and not is_recording():
             if weight.dtype == torch.uint8:
                 weight, zero = (weight ^ 128).view(torch.int8), zero.int() - 128
             sums = torch._int_mm(codes.short().byte(), weight)  # faster through int16

@@ -53,7 +53,7 @@ def unpacked(layer, x):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 def test_both_int8_products_are_exact(dtype, per_channel, vnni, monkeypatch):
     # Without VNNI the private kernel is slow, but it is there.
-    monkeypatch.setattr(dynamic_layers, "HAS_VNNI", vnni)
+    monkeypatch.setattr(dynamic_layers, "VNNI", vnni)
     sizes = [(1, 1), (1, 5), (7, 1), (33, 18), (1100, 40)]
     for (inputs, outputs), batch in itertools.product(sizes, [(), (0,), (1,), (3, 6)]):
         layer = DynamicLinear(
@@ -125,7 +125,7 @@ def test_a_recorded_layer_is_portable_and_takes_any_batch(kind):
 
 @pytest.mark.parametrize("kind", [DynamicLinear, PackedLinear])
 def test_the_choice_of_kernel_breaks_no_graph(kind, monkeypatch):
-    monkeypatch.setattr(dynamic_layers, "HAS_VNNI", True)
+    monkeypatch.setattr(dynamic_layers, "VNNI", True)
     torch.compiler.reset()
     layer = filled(kind(64, 8))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
