@@ -37,8 +37,8 @@ def test_forward_and_backward(case):
 
 def test_the_table_tells_kernels_apart():
     assert has_kernel("add.Tensor") and has_kernel("view")
-    assert not has_kernel("frexp.Tensor")
-    assert not has_kernel("_upsample_bilinear2d_aa_backward")
+    assert not has_kernel("cudnn_convolution")
+    assert not has_kernel("quantized::embedding_bag_4bit_rowwise_offsets")
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])

@@ -117,7 +117,9 @@ def test_a_recorded_layer_is_portable_and_takes_any_batch(kind):
     layer, x = filled(kind(64, 8)), torch.randn(7, 64)
     shapes = ({0: torch.export.Dim("batch")},)
     exported = torch.export.export(layer, (x[:2],), dynamic_shapes=shapes).module()
-    for recorded in (exported, torch.jit.trace(layer, x[:1])):
+    # torch 2.16 has no public tracer any more.
+    traced = [torch.jit.trace(layer, x[:1])] if hasattr(torch.jit, "trace") else []
+    for recorded in (exported, *traced):
         torch.testing.assert_close(recorded(x), layer(x))
         used = operators(recorded, x[:1])
         assert LOOKUP not in used and "_int_mm" not in used
