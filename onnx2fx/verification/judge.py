@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onnx2fx.compare import NOT_FINITE, Difference, Tolerance, scale_of
 from onnx2fx.verification.divergence import downstream, first_missed
+from onnx2fx.verification.long_sums import own_errors
 from onnx2fx.verification.noise import draws_numbers
 from onnx2fx.verification.precision import RTOL, quantisation_step
 from onnx2fx.verification.reference import Reference
@@ -49,6 +50,12 @@ def explain(
             "each step was run on onnxruntime's own values, and agrees"
         )
         return Finding("passed", note)
+    elif error := inquiry.largest_own_error():
+        note = (
+            f"onnxruntime's InstanceNormalization is itself {error:.1e} from float64\n"
+            "so each step was run on onnxruntime's own values, and agrees"
+        )
+        return Finding("passed", note)
     elif effect := trial.effect_of_rounding(got, found):
         note = (
             f"the model amplifies rounding: changing the last bits of its values "
@@ -89,6 +96,14 @@ class _Inquiry:
             trial.oracle.close()
         self.random = downstream(self.graph, self.sources)
         self.values = {k: v for k, v in self.traced.items() if k not in self.random}
+        self.own_errors = own_errors(self.graph, trial.sample.feeds | self.values)
+
+    def largest_own_error(self) -> float:
+        """As a share of the value's scale, if that alone is over the tolerance."""
+        shares = (
+            e / scale_of(self.values[name]) for name, e in self.own_errors.items()
+        )
+        return max((share for share in shares if share > RTOL), default=0.0)
 
     def follow(self, steer: bool) -> tuple[list[str], set[str]]:
         """The outputs that come out wrong, and the values that were computed."""
@@ -128,4 +143,6 @@ class _Inquiry:
 
     def _matcher(self, steer: bool, with_draws: bool = False) -> Matcher:
         values, limits = self.traced if with_draws else self.values, self.reference
-        return Matcher(values, self.graph, limits.rtol, limits.atol, steer)
+        return Matcher(
+            values, self.graph, limits.rtol, limits.atol, steer, self.own_errors
+        )

@@ -48,11 +48,15 @@ class Matcher(Hook):
         rtol: float | None,
         atol: float,
         steer: bool,
+        own_errors: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         self.values, self.steer = values, steer
         self.quantised = {node.outputs[0] for node in graph.nodes if quantises(node)}
         self.tolerances = _step_tolerances(graph, values, rtol, atol)
+        for name, error in (own_errors or {}).items():
+            usual = self.tolerances[name]
+            self.tolerances[name] = replace(usual, atol=usual.atol + 2 * error)
         self.seen = {name for name, value in values.items() if not value.numel()}
         alike: defaultdict[Any, list[str]] = defaultdict(list)
         for name, value in values.items():

@@ -58,6 +58,17 @@ def test_sizes_leave_a_pool_something(stride):
     assert (report.ok, report.inputs) == (True, {"x": "float32 [1, 1, 224, 224]"})
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.01, False)])
+def test_onnxruntime_s_own_error_in_a_large_instance_norm(tmp_path, factor, ok):
+    text = """g (float[1, 2, 700, 700] x) => (y) {
+        n = InstanceNormalization(x, w, b)  y = Tanh(n) }"""
+    model = parse(text, w=np.ones(2, np.float32), b=randn(2))
+    x = randn(1, 2, 700, 700) / 8 - 110
+    report = verified(model, tmp_path, f"return right(x) * {factor}", inputs={"x": x})
+    assert report.ok is ok
+    assert not ok or "from float64" in report.notes[0]
+
+
 def test_a_quantised_output_may_be_one_step_off(tmp_path):
     """As with QLinearSoftmax, whose table no change in the last bits imitates."""
     model = parse("""g (float[20, 50] x) => (y) <float scale = {0.5}, int8 zero = {0}> {
