@@ -36,7 +36,7 @@ def compare(
         return built.eval()
 
     model = read(source, options)
-    with Reference(Oracle(source, model), options) as reference:
+    with Reference(Oracle(source, model), options, brief=True) as reference:
         runner = from_file(module, torch.device("cpu"), build)
         if may_be_training(model):  # onnxruntime runs the file as it is
             train_layers(runner.module, reference.translation.training)

@@ -36,13 +36,14 @@ class Reference(ExitStack):
         dims: Mapping[str, int] | None = None,
         rtol: float | None = None,
         atol: float = 0.0,
+        brief: bool = False,
     ) -> None:
         super().__init__()
         self.oracle, self.settings = oracle, settings
         self.graph = oracle.model.graph
         self.rtol, self.atol = rtol, atol
         self.coarse = coarse_values(self.graph)
-        self.samples = find_samples(oracle, inputs, dims or {})
+        self.samples = find_samples(oracle, inputs, dims or {}, brief)
         oracle.close()
         self._traced: dict[Sample, dict[str, torch.Tensor]] = {}
 

@@ -26,6 +26,7 @@ _RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
 _LARGEST_HALF_GAIN = (
     16  # onnxruntime computes halves as float32, and so overflows later
 )
+_LARGE_IMAGE = 2**20  # numbers
 # The first that the model accepts is used. 9**9 still fits in 32 bits.
 _LARGEST_INTEGERS = (9, 3, 2)
 # The inputs that decide how much an operator computes.
@@ -52,9 +53,12 @@ class Sample:
 
 
 def find_samples(
-    oracle: Oracle, inputs: Inputs | None, dims: Mapping[str, int]
+    oracle: Oracle, inputs: Inputs | None, dims: Mapping[str, int], brief: bool = False
 ) -> list[Sample]:
-    """The first is the most ordinary. The others vary what the user left open."""
+    """The first is the most ordinary. The others vary what the user left open.
+
+    If `brief`, a model that makes large images gets no others: each takes minutes.
+    """
     graph = oracle.model.graph
     optional = optional_inputs(oracle.model)
     given = read_inputs(replace(graph, inputs=[*graph.inputs, *optional]), inputs)
@@ -64,7 +68,9 @@ def find_samples(
     oracle.open()
     first, guess, style = search.first()
     samples = [first]
-    if len(required) == len(graph.inputs):
+    images = (y for y in first.expected if torch.is_tensor(y) and y.ndim == 4)
+    is_costly = any(y.numel() >= _LARGE_IMAGE for y in images)
+    if len(required) == len(graph.inputs) or (brief and is_costly):
         return samples
     for others in overrides(graph, [p.name for p in optional if p.name not in given]):
         changed = replace(search, given={**given, **others})

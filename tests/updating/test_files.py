@@ -187,3 +187,15 @@ def test_weights_in_another_format(tmp_path):
     assert "no file" in trip.refusal(tmp_path / "absent.safetensors")
     assert "state_dict()" in trip.refusal(trip.module)
     assert "'step'" in trip.refusal({"step": 3})
+
+
+@pytest.mark.parametrize(("factor", "once"), [(2, False), (16, True)])
+def test_a_model_that_makes_large_images_is_checked_once(factor, once, tmp_path):
+    text = """g (float[N, 1, H, W] x) => (y) {
+        c = Conv (x, w)  y = Resize (c, "", by) }"""
+    model = parse(
+        text, w=randn(1, 1, 1, 1), by=torch.tensor([1.0, 1, factor, factor]).numpy()
+    )
+    report = Trip(model, tmp_path).train().update().check
+    assert report.ok
+    assert any("sets of inputs" in note for note in report.notes) is not once
