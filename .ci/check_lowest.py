@@ -22,8 +22,12 @@ output/test_overwriting.py cli/test_inspect_command.py cli/test_verify_command.p
 recover/test_quantized_layers.py updating/test_places.py updating/test_quantised.py
 updating/test_norms.py verification/test_verify.py language/test_genai_files.py
 training/test_gradients.py""".split()
-# The oldest onnxruntime is itself wrong in these; see docs/installing.md.
-WRONG_ORACLE = "test_sequences_are_made_and_compared or packed_table_with_zero_points"
+# The oldest onnxruntime is itself wrong in the first two (see docs/installing.md), and
+# can't load the third's model.
+WRONG_ORACLE = (
+    "test_sequences_are_made_and_compared or packed_table_with_zero_points"
+    " or (test_schemes and experts)"
+)
 
 
 def lowest() -> list[str]:
