@@ -91,11 +91,7 @@ class _Instance:
                     )
                     kwargs["bodies"].append(graph.create_node("get_attr", name))
             elif noted.type.is_module and node.op == "get_attr":
-                owner = self.module.at(noted.path)
-                names = [*map(str, owner.indices)] or owner.item_names
-                paths = ((*noted.path, name) for name in names)
-                items = [graph.create_node("get_attr", self._dotted(p)) for p in paths]
-                copies[node] = graph.call_function(list, (items,))
+                copies[node] = self._items(graph, noted.path)
                 continue
             elif noted.type.host and node.op == "get_attr":
                 copies[node] = self.module.constants[noted.path[0]]
@@ -112,6 +108,17 @@ class _Instance:
                 name = str(node.target).partition(".")[0]
                 setattr(root, name, self.bodies.get(name, self.built.get(name)))
         return fx.GraphModule(root, graph)
+
+    def _items(self, graph: fx.Graph, path: Path) -> fx.Node:
+        owner = self.module.at(path)
+        indices = map(str, range(max(owner.indices, default=-1) + 1))
+        items = [
+            graph.create_node("get_attr", self._dotted((*path, name)))
+            if name in owner.members
+            else None
+            for name in [*indices] or owner.item_names
+        ]
+        return graph.call_function(_container, (items, owner.sequential))
 
     def _dotted(self, path: Path) -> str:
         return ".".join((self.names[path[0]], *path[1:]))
@@ -132,6 +139,12 @@ class _Instance:
         for path, _ in self.module.tensors():
             return graph.create_node("get_attr", self._dotted(path))
         return graph.call_function(torch.empty, (0,))
+
+
+def _container(items: list[Any], sequential: bool) -> Any:
+    """As in the printed file, an Identity holds the place of a lost item."""
+    filled = [nn.Identity() if item is None else item for item in items]
+    return nn.Sequential(*filled) if sequential else filled
 
 
 def _makes_tensors(graph: fx.Graph) -> bool:

@@ -23,6 +23,7 @@ from onnx2fx.ir.nodes import (
 from onnx2fx.ir.notes import Path, notes
 from onnx2fx.ir.program import Program
 from onnx2fx.recover import loop_nodes, signature
+from onnx2fx.recover.activated import roll_activated
 from onnx2fx.recover.cache.loop import roll_mixed
 from onnx2fx.recover.growing import pass_lists_whole, roll_growing
 from onnx2fx.recover.layers import as_stateless_layer
@@ -52,17 +53,29 @@ def roll_loops(program: Program) -> None:
             _roll(graph, module, _MIN_TRIPS)
         pass_lists_whole(module)
         for node in all_nodes(module.forward):
-            called = node.op == "call_module" and module.find(notes(node).path)
+            called = (path := _called_path(node)) and module.find(path)
             if isinstance(called, Module) and not called.forward:
                 called.sequential = True
+
+
+def _called_path(node: fx.Node) -> Path | None:
+    """Of the member that `node` calls, whole or as a slice."""
+    if node.op == "call_module":
+        return notes(node).path
+    part: Any = node.args[0] if node.target is operator.call else None
+    is_slice = op_name(part) == "getitem" and isinstance(part.args[1], slice)
+    return notes(part.args[0]).path if is_slice else None
 
 
 def _roll(graph: fx.Graph, module: Module, least: int) -> None:
     with Builder(graph).activate():
         roll_growing(graph, module, least)
         roll_mixed(graph, module)
-        for chain in _chains(graph):
-            _roll_chain(chain, module, least)
+        chains = list(_chains(graph))
+        long = {notes(c[0]).path[:-1] for c in chains if len(c) >= _MIN_TRIPS}
+        for chain in chains:
+            _roll_chain(chain, module, least, notes(chain[0]).path[:-1] in long)
+        roll_activated(graph, module)
         roll_recurrences(graph, module)
         roll_parallel(graph, module)
 
@@ -155,7 +168,8 @@ def _others(call: fx.Node, carried: int) -> tuple[Any, ...]:
     return call.args[:carried] + call.args[carried + 1 :]
 
 
-def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:
+def _roll_chain(chain: list[fx.Node], module: Module, least: int, pairs: bool) -> None:
+    """With `pairs`, two calls become a slice too, like their longer neighbours."""
     path, carried = notes(chain[0]).path, _carried(chain)
 
     def roll(calls: list[fx.Node], container: Path | None, part: Any = None) -> None:
@@ -186,9 +200,21 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int) -> None:
             if end == len(chain) or indices[end] > indices[end - 1] + 1:
                 stop = indices[end - 1] + 1
                 bounds = indices[start] or None, None if stop > present[-1] else stop
-                if end - start >= _MIN_TRIPS:
-                    roll(chain[start:end], path[:-1], any(bounds) and slice(*bounds))
+                calls, part = chain[start:end], any(bounds) and slice(*bounds)
+                if part and len(calls[0].args) == 1:
+                    if len(calls) >= (2 if pairs else _MIN_TRIPS):
+                        _replace_with_slice(calls, part)
+                elif len(calls) >= _MIN_TRIPS:
+                    roll(calls, path[:-1], part)
                 start = end
+
+
+def _replace_with_slice(chain: list[fx.Node], part: slice) -> None:
+    """`self.features[:5](x)`."""
+    with chain[-1].graph.inserting_before(chain[-1]):
+        items = loop_nodes.read_items(notes(chain[0]).path[:-1])
+        items = add(operator.getitem, (items, part), MODULES)
+        _replace(chain, add(operator.call, (items, *chain[0].args), Info()))
 
 
 def _replace_with_loop(
