@@ -1,6 +1,7 @@
 """Streams tensors into a safetensors file, one at a time."""
 
 import json
+import math
 import struct
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from onnx2fx.reader.stored import Stored
 
 Progress = Callable[[int, int], None]  # bytes written, and bytes in all
 
+_LINE = 64  # bytes
 TYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -55,8 +57,10 @@ def write_weights(
     tensors: Mapping[str, Stored], file: BinaryIO, progress: Progress | None = None
 ) -> str:
     """Returns the hash that the file is stamped with."""
-    # Widest first, so that every tensor is aligned when the file is mapped.
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    # The format allows no gaps. With the roundest sizes first, a mapped tensor is still
+    # aligned, and a large one starts a cache line, which speeds up small products.
+    names = sorted(tensors, key=lambda name: -math.gcd(_size(tensors[name]), _LINE))
+    ordered = {name: tensors[name] for name in names}
     header = _header(ordered)
     file.write(header)
     digest, done, total = stamp.new_hash(header), 0, sum(map(_size, tensors.values()))
@@ -112,7 +116,7 @@ def _header(tensors: Mapping[str, Stored]) -> bytes:
         offset += _size(stored)
     listing = json.dumps(entries, separators=(",", ":")).encode()
     text += b"," * bool(entries) + listing.removeprefix(b"{")
-    text += b" " * (-(len(text) + 8) % 64)
+    text += b" " * (-(len(text) + 8) % _LINE)
     return struct.pack("<Q", len(text)) + text
 
 

@@ -111,3 +111,18 @@ def test_matrices_are_transposed_in_bands(tmp_path, monkeypatch, dtype):
     found = safetensors.torch.load_file(tmp_path / "weights")
     for name, matrix in expected.items():
         assert torch.equal(found[name].float(), matrix.float())
+
+
+def test_odd_sizes_do_not_push_other_tensors_off_their_alignment(tmp_path):
+    tensors = {
+        "flags": torch.ones(3, dtype=torch.bool),
+        "bias": torch.ones(1),
+        "count": torch.ones(3, dtype=torch.int64),
+        "weight": torch.ones(5, 16),
+        "codes": torch.ones(2, 64, dtype=torch.uint8),
+    }
+    with (tmp_path / "weights").open("wb") as file:
+        write_weights({name: Stored.of(t) for name, t in tensors.items()}, file)
+    found = safetensors.torch.load_file(tmp_path / "weights")
+    assert all(t.data_ptr() % t.itemsize == 0 for t in found.values())
+    assert found["weight"].data_ptr() % 64 == found["codes"].data_ptr() % 64 == 0
