@@ -56,9 +56,12 @@ def unlike(guess: Guess) -> Iterator[Guess]:
 
 
 def resolve(
-    ports: list[Port], known: Mapping[str, int], guess: Guess
+    ports: list[Port], known: Mapping[str, int], guess: Guess, shrink: int = 1
 ) -> dict[str, int]:
-    """A size for every dynamic dimension; one name has one size."""
+    """A size for every dynamic dimension; one name has one size.
+
+    The sides of images are divided by `shrink`, and odd ones stay odd.
+    """
     roles = _roles(ports)
     by_role = {"channels": 3, **vars(guess)}
     by_role |= {roles[name]: known[name] for name in known if roles[name] != "side"}
@@ -72,6 +75,8 @@ def resolve(
                 sizes[name] += index * step
         sound = _SOUND * guess.length // _LENGTH
         sizes |= {name: sound for name in sizes if "samples" in name.lower()}
+    sides = {name: size for name, size in sizes.items() if roles[name] == "side"}
+    sizes |= {name: size // shrink | size % 2 for name, size in sides.items()}
     return sizes | dict(known)
 
 

@@ -23,10 +23,10 @@ from onnx2fx.verification.session import OracleError
 # Small values show a wrong bias or epsilon, and large ones reach the limit of a clamp.
 # Some models take pixels of 0 to 255.
 _RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
-_LARGEST_HALF_GAIN = (
-    16  # onnxruntime computes halves as float32, and so overflows later
-)
+# onnxruntime computes halves as float32, and so overflows later.
+_LARGEST_HALF_GAIN = 16
 _LARGE_IMAGE = 2**20  # numbers
+_PROBE = Guess(batch=1, length=12, side=16, past=3)
 # The first that the model accepts is used. 9**9 still fits in 32 bits.
 _LARGEST_INTEGERS = (9, 3, 2)
 # The inputs that decide how much an operator computes.
@@ -66,10 +66,10 @@ def find_samples(
     known = head_sizes(graph) | known_sizes(graph, required, dims)
     search = _Search(oracle, given, known, capacities(graph))
     oracle.open()
+    search = replace(search, shrink=min(max(search.enlargement() // 2, 1), 4))
     first, guess, style = search.first()
     samples = [first]
-    images = (y for y in first.expected if torch.is_tensor(y) and y.ndim == 4)
-    is_costly = any(y.numel() >= _LARGE_IMAGE for y in images)
+    is_costly = any(y.numel() >= _LARGE_IMAGE for y in _images(first))
     if len(required) == len(graph.inputs) or (brief and is_costly):
         return samples
     for others in overrides(graph, [p.name for p in optional if p.name not in given]):
@@ -108,6 +108,17 @@ class _Search:
     given: dict[str, Any]
     known: dict[str, int]
     least: dict[str, int]
+    shrink: int = 1
+
+    def enlargement(self) -> int:
+        """How many times larger the model makes an image, as a VAE's decoder does."""
+        if self._sizes(_PROBE) != self._sizes(replace(_PROBE, side=1)):
+            with suppress(Error):
+                images = _images(self._run(_PROBE, Style())[0])
+                # The middle size is a side, wherever the channels are.
+                sides = (sorted(y.shape[1:])[1] for y in images)
+                return max(sides, default=0) // _PROBE.side
+        return 1
 
     def first(self) -> tuple[Sample, Guess, Style]:
         errors, too_small = [], []
@@ -190,7 +201,7 @@ class _Search:
                 yield guess
 
     def _sizes(self, guess: Guess) -> dict[str, int]:
-        sizes = resolve(self.oracle.model.graph.inputs, self.known, guess)
+        sizes = resolve(self.oracle.model.graph.inputs, self.known, guess, self.shrink)
         roomy = {name: max(size, sizes[name]) for name, size in self.least.items()}
         return sizes | roomy | self.known
 
@@ -202,6 +213,10 @@ class _Search:
         feeds = self._feeds(guess, style)
         expected, fits = self.oracle.outputs_and_fit(feeds)
         return Sample(feeds, expected, style.gain * style.largest), fits
+
+
+def _images(sample: Sample) -> list[torch.Tensor]:
+    return [y for y in sample.expected if torch.is_tensor(y) and y.ndim == 4]
 
 
 def _trusts_integers(graph: Graph) -> bool:

@@ -100,3 +100,22 @@ def test_inputs_stay_in_the_domain_of_a_root():
 def test_wrong_inputs(inputs, dims, message):
     with pytest.raises(UsageError, match=message):
         made(text_model(), inputs, **dims)
+
+
+@pytest.mark.parametrize(
+    ("scales", "first", "odd"),
+    [
+        ([1, 1, 2, 2], (64, 96), (77, 109)),
+        ([1, 1, 4, 4], (32, 48), (39, 55)),
+        ([1, 1, 16, 16], (16, 24), (19, 27)),
+        ([1, 64, 1, 1], (64, 96), (77, 109)),
+    ],
+)
+def test_a_model_that_enlarges_images_gets_small_ones(scales, first, odd):
+    model = parse(
+        'g (float[1, 2, h, w] x) => (y) { y = Resize(x, "", scales) }',
+        scales=np.float32(scales),
+    )
+    samples = find_samples(Oracle(model, read(model)), None, {})
+    assert [each.feeds["x"].shape[2:] for each in samples[:2]] == [first, odd]
+    assert made(model, h=70)["x"].shape[2] == 70
