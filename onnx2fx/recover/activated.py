@@ -80,7 +80,8 @@ def _roll(trips: list[Trip], container: Path, is_whole: bool) -> None:
     def trip(_: fx.Node, x: fx.Node, item: fx.Node) -> list[fx.Node]:
         x = add(operator.call, (item, x), _loose(call))
         for step in steps:
-            args, kwargs = fx.map_arg((step.args, step.kwargs), lambda _, x=x: x)
+            swap = dict.fromkeys(step.all_input_nodes, x)
+            args, kwargs = fx.map_arg((step.args, step.kwargs), swap.__getitem__)
             x = active().add(step.op, step.target, args, kwargs, _loose(step))
             notes(x).path = notes(step).path
         return [x]
