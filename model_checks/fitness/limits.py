@@ -14,6 +14,9 @@ GRAPH_BREAKS = {
     "yolov8n_nms": "NonMaxSuppression",
 }
 
+# These compile as one graph, but wait for the device in each call.
+HOST_READS = {"qwen3_5_moe_genai_int4": {"tolist"}}  # how many tokens each expert has
+
 # These are checked with an input fixed, on the feeds that have that value.
 FIXED = {name: {"use_cache_branch": False} for name in ("t5_merged", "whisper_merged")}
 

@@ -17,6 +17,7 @@ from model_checks.fitness.compiling import error, gradient_error, gradients, out
 from model_checks.fitness.limits import (
     FIXED,
     GRAPH_BREAKS,
+    HOST_READS,
     NO_GRADIENT,
     OVERFLOWS_FLOAT16,
     STATIC_IN_INDUCTOR,
@@ -121,11 +122,12 @@ def _devices(candidate: Candidate) -> None:
     found = devices.watch(model, inputs)
     if not candidate.whole:
         found.host_reads.clear()
+    found.host_reads -= HOST_READS.get(candidate.name, set())
     if any(x.dtype == torch.float64 for x in [*inputs, *model.state_dict().values()]):
         found.float64.clear()
     if found != devices.Findings():
         raise AssertionError(found)
-    if candidate.whole:
+    if candidate.whole and candidate.name not in HOST_READS:  # fakes hold no values
         devices.run_on_fake_cuda(model, inputs)
 
 
