@@ -26,6 +26,7 @@ _RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
 # onnxruntime computes halves as float32, and so overflows later.
 _LARGEST_HALF_GAIN = 16
 _LARGE_IMAGE = 2**20  # numbers
+_DAMPING = 1 / 8
 _PROBE = Guess(batch=1, length=12, side=16, past=3)
 # The first that the model accepts is used. 9**9 still fits in 32 bits.
 _LARGEST_INTEGERS = (9, 3, 2)
@@ -68,6 +69,8 @@ def find_samples(
     oracle.open()
     search = replace(search, shrink=min(max(search.enlargement() // 2, 1), 4))
     first, guess, style = search.first()
+    if values_decide_the_work := _values_decide_the_work(graph):
+        search, first = search.damped(guess, style, first)
     samples = [first]
     is_costly = any(y.numel() >= _LARGE_IMAGE for y in _images(first))
     if len(required) == len(graph.inputs) or (brief and is_costly):
@@ -93,7 +96,7 @@ def find_samples(
     ranges = _RANGES
     if coarse_values(graph):
         ranges = [each for each in ranges if each.gain <= _LARGEST_HALF_GAIN]
-    if _values_decide_the_work(graph):
+    if values_decide_the_work:
         ranges = [each for each in ranges if each.gain <= 1]
     for seed, each in enumerate(ranges, 2):
         each = replace(each, seed=seed, positive=style.positive)
@@ -108,7 +111,8 @@ class _Search:
     given: dict[str, Any]
     known: dict[str, int]
     least: dict[str, int]
-    shrink: int = 1
+    shrink: int = 1  # divides the sides of images
+    gain: float = 1.0  # the usual range of floats
 
     def enlargement(self) -> int:
         """How many times larger the model makes an image, as a VAE's decoder does."""
@@ -142,6 +146,16 @@ class _Search:
             f"found no inputs that the model accepts; give them with --inputs or "
             f"--dim. At the first try, {errors[0]}"
         )
+
+    def damped(
+        self, guess: Guess, style: Style, first: Sample
+    ) -> tuple["_Search", Sample]:
+        """With smaller floats, if noise makes a voice draw its words out."""
+        calmer = replace(self, gain=_DAMPING)
+        for sample in calmer.another([guess], style, first):
+            if 0 < 4 * _numbers(sample) < _numbers(first):
+                return calmer, sample
+        return self, first
 
     def another(
         self, sizes: Iterable[Guess], style: Style, first: Sample
@@ -207,6 +221,7 @@ class _Search:
 
     def _feeds(self, guess: Guess, style: Style) -> dict[str, Any]:
         graph = self.oracle.model.graph
+        style = replace(style, gain=style.gain * self.gain)
         return make_inputs(graph, self._sizes(guess), self.given, style)
 
     def _run(self, guess: Guess, style: Style) -> tuple[Sample, bool]:
@@ -217,6 +232,10 @@ class _Search:
 
 def _images(sample: Sample) -> list[torch.Tensor]:
     return [y for y in sample.expected if torch.is_tensor(y) and y.ndim == 4]
+
+
+def _numbers(sample: Sample) -> int:
+    return sum(y.numel() for y in sample.expected if torch.is_tensor(y))
 
 
 def _trusts_integers(graph: Graph) -> bool:

@@ -119,3 +119,23 @@ def test_a_model_that_enlarges_images_gets_small_ones(scales, first, odd):
     samples = find_samples(Oracle(model, read(model)), None, {})
     assert [each.feeds["x"].shape[2:] for each in samples[:2]] == [first, odd]
     assert made(model, h=70)["x"].shape[2] == 70
+
+
+@pytest.mark.parametrize(("frames", "gain"), [(100, 1 / 8), (0.01, 1)])
+def test_floats_are_small_if_that_shortens_the_output(frames, gain):
+    model = parse(
+        """g (float[1, 500] voice) => (y) {
+            energy = ReduceL1<keepdims = 0>(voice)
+            duration = Mul(energy, frames)
+            end = Add(duration, pause)
+            y = Range(zero, end, one)
+        }""",
+        frames=np.float32(frames),
+        pause=np.float32(10),
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    samples = find_samples(Oracle(model, read(model)), None, {})
+    spreads = [each.feeds["voice"].std() for each in samples]
+    assert spreads == pytest.approx([gain, gain, gain / 32], rel=0.1)
+    assert [each.gain for each in samples] == [1, 1, 1 / 32]
