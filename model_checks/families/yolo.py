@@ -39,7 +39,7 @@ def has_nms(generated):
 
 
 @check("yolov5nu", ULTRALYTICS, config="yolov5n.yaml")
-@check("yolov8n", ULTRALYTICS, at_most(235), ANCHORS, config="yolov8n.yaml")
+@check("yolov8n", ULTRALYTICS, at_most(230), ANCHORS, config="yolov8n.yaml")
 @check(
     "yolov8n_nms",
     ULTRALYTICS,

@@ -11,6 +11,7 @@ import torch
 from onnx2fx.errors import UsageError
 from onnx2fx.reader.model import Graph, Port
 from onnx2fx.samples.ports import declared_dims, is_sequence, numpy_dtype, tensor_type
+from onnx2fx.samples.sizes import batches
 
 Inputs = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -70,6 +71,10 @@ def known_sizes(
 ) -> dict[str, int]:
     declared = {port.name: declared_dims(port) for port in graph.inputs}
     names = [dim for each in declared.values() for dim in each if isinstance(dim, str)]
+    if "batch" in dims and "batch" not in names and (own := batches(graph.inputs)):
+        # The docstring says `batch` where the file has no name, or `unk__12`.
+        dims = dict.fromkeys(own, dims["batch"]) | dict(dims)
+        del dims["batch"]
     for name, size in dims.items():
         if name not in names:
             listing = ", ".join(map(repr, dict.fromkeys(names))) or "none"

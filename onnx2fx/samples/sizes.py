@@ -96,6 +96,10 @@ def cached_tokens(ports: list[Port], sizes: Mapping[str, int]) -> int | None:
     return min(past, default=None)
 
 
+def batches(ports: list[Port]) -> list[str]:
+    return [name for name, role in _roles(ports).items() if role == "batch"]
+
+
 def _roles(ports: list[Port]) -> dict[str, str]:
     return {
         dim: _role(port, axis)

@@ -37,6 +37,16 @@ def test_tokens_span_their_table_and_masks_have_padding():
     assert feeds["lengths"].tolist() == [12, 12]
 
 
+def test_the_batch_can_be_set_whatever_the_file_calls_it():
+    model = parse(
+        "g (float[unk__1, unk__2] x, float[?, 1] gain) => (y) { y = Mul(x, gain) }"
+    )
+    feeds = made(model, batch=5)
+    assert [value.shape for value in feeds.values()] == [(5, 12), (5, 1)]
+    with pytest.raises(UsageError, match="no dynamic dimension 'batch'"):
+        made(parse("g (float[1, n] x) => (y) { y = Relu(x) }"), batch=5)
+
+
 def test_given_inputs_and_dims_size_the_rest():
     assert made(text_model(), n=5)["kinds"].shape == (2, 5)
     feeds = made(text_model(), {"ids": np.ones((3, 7), np.int32)})
