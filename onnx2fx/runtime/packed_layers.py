@@ -1,10 +1,12 @@
 """The layers for `MatMulNBits` and `GatherBlockQuantized`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils.checkpoint import checkpoint
 
 from onnx2fx.runtime.packing import split_bytes, unpack_blocks
@@ -46,7 +48,7 @@ class PackedEmbedding(Packed, nn.Embedding):
 
 
 class PackedLinear(Packed, nn.Linear):
-    columns: tuple[Any, ...] = (None,)
+    kept: Mapping[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:
         if self.can_look_up(x):
@@ -62,27 +64,38 @@ class PackedLinear(Packed, nn.Linear):
         return F.linear(x, weight[:, : self.in_features], self.bias)
 
     def can_look_up(self, x: Tensor) -> bool:
-        """For a few tokens, a private CPU kernel is faster than unpacking."""
+        """For a few tokens, a private CPU kernel is faster. It has no derivative."""
         if torch.compiler.is_compiling() or is_recording() or x.requires_grad:
             return False
-        fits = self.out_features % 2 == self.in_features % self.block_size == 0
+        if torch.is_autocast_enabled("cpu") or unpack_dual(x).tangent is not None:
+            return False
+        if self.out_features % 2 or self.in_features % self.block_size:
+            return False
         plain = x.is_cpu and x.dtype == torch.float32 and not self.weight.is_inference()
-        return self.bits == 4 and fits and plain and 0 < x.numel() <= 4 * x.shape[-1]
+        return self.bits == 4 and plain and 0 < x.numel() <= 4 * x.shape[-1]
 
     def look_up(self, row: Tensor) -> Tensor:
         """Sum each block of the weight's columns as a bag of embeddings, in float32."""
-        key = self.weight.data_ptr(), self.weight._version
-        if self.columns[0] != key:  # a transposed copy, until the weight changes
-            codes = split_bytes(self.weight, 4).flatten(1)
-            pairs = (codes[::2] | codes[1::2] << 4).T
-            scale_and_shift = row.new_tensor([[1, -8]] * len(row)).half()
-            table = torch.cat([pairs, scale_and_shift.view(torch.uint8)], dim=1)
-            self.columns = key, table, self.weight  # held, so its address isn't reused
         x = row.contiguous().view(self.in_features // self.block_size, self.block_size)
         bags = torch.arange(self.in_features, device=x.device).view_as(x)
         add_up = torch.ops.quantized.embedding_bag_4bit_rowwise_offsets
-        sums: Tensor = add_up(self.columns[1], bags, per_sample_weights=x)
+        sums: Tensor = add_up(self.columns(), bags, per_sample_weights=x)
         if self.zero_point is not None:
             zero = split_bytes(self.zero_point, 4).T[: len(x)].float() - 8
             sums -= zero * x.sum(dim=1, keepdim=True)
         return sums.mul_(self.scale.T).sum(dim=0)
+
+    def columns(self) -> Tensor:
+        """A transposed copy for that kernel, kept until the weight changes."""
+        state = self.weight.data_ptr(), self.weight._version
+        if state not in self.kept:
+            codes = split_bytes(self.weight, 4).flatten(1)
+            pairs = (codes[::2] | codes[1::2] << 4).T
+            # Each row ends with a scale and a shift, which make a code into code - 8.
+            ends = self.scale.new_tensor([[1, -8]] * len(pairs), dtype=torch.float16)
+            table = torch.cat([pairs, ends.view(torch.uint8)], dim=1)
+            self.kept = {state: (table, self.weight)}  # so its address isn't reused
+        return self.kept[state][0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"kept": {}}

@@ -54,7 +54,8 @@ def split_bytes(data: Tensor, bits: int) -> Tensor:
     if is_recording():  # a trace can't hold a view as another dtype
         fields = [data >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
         return torch.stack(fields, dim=-1).flatten(-2)
-    wide = data.to({8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits], copy=True)
+    dtype = {8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits]
+    wide = data.new_empty(data.shape, dtype=dtype).copy_(data)
     for _ in range(8 // bits - 1):
         wide |= wide << (8 - bits)
     return wide.view(torch.uint8).bitwise_and_((1 << bits) - 1)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from onnx2fx.runtime import dynamic_layers
 from onnx2fx.runtime.dynamic_layers import DynamicLinear
-from onnx2fx.runtime.packed_layers import PackedLinear
+from onnx2fx.runtime.packed_layers import PackedEmbedding, PackedLinear
 from onnx2fx.runtime.packing import unpack_weight
 from onnx2fx.runtime.quantization import dynamic_linear
 
@@ -104,6 +105,31 @@ def test_a_lookup_follows_the_weights(mode):
         for tensor in layer.buffers():
             tensor[0] += 1
             torch.testing.assert_close(layer(x), unpacked(layer, x))
+
+
+def test_a_copy_takes_no_transposed_weight_along():
+    layer = filled(PackedLinear(64, 8))
+    size = len(pickle.dumps(layer))
+    layer(torch.randn(1, 64))
+    assert len(pickle.dumps(layer)) == size
+    # Its key is an address, which another weight can get once this one is freed.
+    assert layer.kept and not copy.deepcopy(layer).kept
+
+
+def test_one_token_follows_autocast_and_has_a_forward_derivative():
+    layer = filled(PackedLinear(64, 8, bias=False))
+    x, step = torch.randn(2, 1, 64)
+    _, slope = torch.func.jvp(layer, (x,), (step,))
+    torch.testing.assert_close(slope, unpacked(layer, step))
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_packed_table_takes_indices_in_any_layout(bits):
+    table = filled(PackedEmbedding(9, 32, bits=bits, block_size=16, symmetric=False))
+    indices = torch.randint(9, (3, 4)).T
+    assert torch.equal(table(indices), table(indices.contiguous()))
 
 
 def test_a_lookup_refuses_rows_of_another_width():
