@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -56,8 +57,9 @@ def suppress_one_by_one(
         return alive & ~chosen & clear, kept | chosen
 
     kept: Tensor
+    boxes, alive = F.pad(boxes, (0, 1)), F.pad(alive, (0, 1))  # argmax needs an item
     _, kept = torch.while_loop(unfinished, keep_best, (alive, torch.zeros_like(alive)))
-    return kept
+    return kept[..., :-1]
 
 
 def non_max_suppression(
@@ -75,7 +77,8 @@ def non_max_suppression(
     alive = ~scores.isnan() if score_threshold is None else scores > score_threshold
     if torch.compiler.is_compiling():
         order = scores.argsort(dim=-1, descending=True, stable=True)
-        boxes = boxes[:, :, None].take_along_dim(order[None], dim=3)
+        images = torch.arange(len(order), device=order.device)
+        boxes = boxes[:, images[:, None, None], order]
         kept = suppress_one_by_one(boxes, alive.gather(2, order), limit, iou_threshold)
         image, label, rank = kept.nonzero().unbind(dim=1)
         return torch.stack([image, label, order[image, label, rank]], dim=1)

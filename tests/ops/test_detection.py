@@ -69,6 +69,19 @@ def test_a_suppressed_box_suppresses_no_other():
     assert kept[:, 2].tolist() == list(range(0, 400, 2))
 
 
+@pytest.mark.parametrize("least", [-9, 0.5, 9])
+def test_non_max_suppression_compiles_after_a_filter_that_may_leave_nothing(least):
+    def detect(corners, scores):
+        [good] = (scores[0, 0] > least).nonzero(as_tuple=True)
+        return non_max_suppression(corners[:, good], scores[..., good], 12, 0.4)
+
+    inputs = torch.from_numpy(boxes(40, 10))[None], torch.from_numpy(randn(1, 2, 40))
+    for whole in (True, False):
+        torch.compiler.reset()
+        compiled = torch.compile(detect, fullgraph=whole, backend="eager")
+        assert torch.equal(compiled(*inputs), detect(*inputs))
+
+
 def test_non_max_suppression_compiles_whole_to_the_same_answer():
     corners = torch.from_numpy(np.stack([boxes(90, 10), boxes(90, 10, seed=1)]))
     inputs = corners, torch.from_numpy(randn(2, 3, 90)), 12, 0.4, -0.5
