@@ -195,9 +195,11 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int, pairs: bool) -
     elif whole and indices[-1] < len(chain) and (path[1:] or len(chain) >= least):
         roll(chain, path[:-1])
     elif only_items and not container.forward:
-        start = 0
+        # An Identity stands for a lost item, and takes one argument only.
+        order = present if len(chain[0].args) == 1 else range(present[-1] + 1)
+        following, start = dict(pairwise(order)), 0
         for end in range(1, len(chain) + 1):
-            if end == len(chain) or indices[end] > indices[end - 1] + 1:
+            if end == len(chain) or indices[end] != following[indices[end - 1]]:
                 stop = indices[end - 1] + 1
                 bounds = indices[start] or None, None if stop > present[-1] else stop
                 calls, part = chain[start:end], any(bounds) and slice(*bounds)

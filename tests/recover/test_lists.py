@@ -62,6 +62,15 @@ def test_the_layers_between_two_taps_are_a_slice(exporter):
         torch.testing.assert_close(other(x), module(x))
 
 
+def test_a_slice_runs_the_places_of_items_that_the_file_lost():
+    net = Listed(tapped(3, 7), count=0)
+    for _ in range(2):
+        net.layers += [nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4), nn.Linear(4, 4)]
+    module, code = printed(net)
+    assert "self.layers[:4](" in code and "self.layers[4:](" in code
+    assert isinstance(module.layers[1], nn.Identity)
+
+
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize(("last", "items"), [(F.relu, ""), (nothing, "[:-1]")])
 def test_layers_with_one_activation_are_a_loop(exporter, last, items):
