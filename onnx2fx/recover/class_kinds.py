@@ -77,6 +77,8 @@ class Contents(Anatomy):
             return self._dense()
         if self.outputs[1:] and self._continues_a_signal:
             return "ConvLayer" if self.shortcuts else "CausalConv"
+        if not images and len(self.shortcuts) == 2 and self.form.count("D") == 1:
+            return "MixerLayer"  # a convolution stands in attention's place
         return self._joining() or self._convolution()
 
     @property
@@ -146,7 +148,8 @@ class Contents(Anatomy):
         if branches > 2 or (
             branches == 2 and self.shortcuts.keys() - self._before_join
         ):
-            return "InceptionBlock"
+            on_images = info(self.joins[-1]).rank == 4
+            return "InceptionBlock" if on_images else "ParallelConvs"
         if self.joins[-1] < self.main[-1] and len(self.main) >= 4:
             return "CSPBlock"
         return "ConcatBlock"

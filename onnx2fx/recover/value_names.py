@@ -21,7 +21,7 @@ from onnx2fx.recover.size_names import name_sizes_in
 
 _NO_MEANING = re.compile(
     r"identity|out(put)?_?\d.*|.*(tmp|partitioned_call|keras_tensor).*"
-    r"|(val|var|tensor|node|onnx|input)_?\d.*"
+    r"|(val|var|tensor|node|onnx[a-z_]*|input)_?\d.*"
 )
 _RANGES = {
     "batch": "samples",

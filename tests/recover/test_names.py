@@ -85,6 +85,47 @@ def test_units_share_a_class_whatever_their_kernels_roles():
     assert sum(key.endswith(".conv.weight") for key in keys) == 6
 
 
+class Parallel(nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.convs = nn.ModuleList(conv(6, 2, n, padding="same") for n in (1, 3, 5))
+
+    def forward(self, x):
+        return torch.cat([conv(x).relu() for conv in self.convs], dim=1)
+
+
+@pytest.mark.parametrize(
+    ("conv", "shape", "name"),
+    [(nn.Conv2d, (5, 5), "InceptionBlock"), (nn.Conv1d, (5,), "ParallelConvs")],
+)
+def test_only_a_block_on_images_is_named_after_inception(conv, shape, name):
+    net = nn.Sequential(Parallel(conv), Parallel(conv), conv(6, 1, 1))
+    module, _ = nameless(net, torch.randn(1, 6, *shape))
+    assert len(instances(module, name)) == 2
+
+
+def test_a_layer_with_a_convolution_in_the_place_of_attention():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(8, 8, 3, padding=1, groups=8)
+            self.up, self.down = nn.Linear(8, 9), nn.Linear(9, 8)
+
+        def forward(self, x):
+            x = x + self.conv(x.transpose(1, 2)).transpose(1, 2)
+            return x + self.down(self.up(x).relu())
+
+    x = torch.randn(1, 5, 8)
+    module = convert(export(nn.Sequential(Layer(), Layer()), x), x)
+    assert len(instances(module, "MixerLayer")) == 2
+
+
+def test_no_variable_is_named_after_an_exporters_own_output():
+    text = """g (float[2] x) => (float[2] "onnx::Conv_14", float[2] y) {
+        "onnx::Conv_14" = Relu (x)  y = Sin ("onnx::Conv_14") }"""
+    assert "onnx_conv" not in code_of(parse(text))
+
+
 def test_a_gate():
     blocks = (Residual(*convs(3), Gate(), *convs(3)) for _ in range(2))
     module, _ = nameless(nn.Sequential(*blocks), torch.randn(1, 8, 4, 4))
