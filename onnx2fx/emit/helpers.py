@@ -65,7 +65,8 @@ def is_helper(target: object) -> TypeGuard[FunctionType | type]:
 def _top_level(module: ModuleType) -> dict[str, Import | tuple[str, list[str]]]:
     """Each global's import, or its source and the names that this reads."""
     text = inspect.getsource(module)
-    lines = text.splitlines()
+    # What our own type checker needs says nothing to a reader.
+    lines = [line.partition("  # type: ignore")[0] for line in text.splitlines()]
     found: dict[str, Import | tuple[str, list[str]]] = {}
     for statement in ast.parse(text).body:
         match statement:

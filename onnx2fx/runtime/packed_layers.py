@@ -98,4 +98,4 @@ class PackedLinear(Packed, nn.Linear):
         return self.kept[state][0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"kept": {}}
+        return dict(super().__getstate__(), kept={})  # type: ignore[no-untyped-call]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from onnx2fx.emit.helpers import Helpers
 from onnx2fx.runtime import dynamic_layers
 from onnx2fx.runtime.dynamic_layers import DynamicLinear
 from onnx2fx.runtime.packed_layers import PackedEmbedding, PackedLinear
@@ -114,6 +115,12 @@ def test_a_copy_takes_no_transposed_weight_along():
     assert len(pickle.dumps(layer)) == size
     # Its key is an address, which another weight can get once this one is freed.
     assert layer.kept and not copy.deepcopy(layer).kept
+
+
+def test_a_layer_is_printed_without_hints_for_our_type_checker():
+    helpers = Helpers()
+    helpers.add(PackedLinear)
+    assert "type: ignore" not in helpers.sources["PackedLinear"]
 
 
 def test_one_token_follows_autocast_and_has_a_forward_derivative():
