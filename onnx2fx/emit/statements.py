@@ -10,7 +10,7 @@ from torch import fx
 
 from onnx2fx.emit import syntax, writer
 from onnx2fx.emit.expressions import render
-from onnx2fx.emit.nesting import Statement, plan
+from onnx2fx.emit.nesting import LINE_LENGTH, Statement, plan
 from onnx2fx.emit.suite import Suite, variable
 from onnx2fx.emit.syntax import call, names_in
 from onnx2fx.ir import containers, control
@@ -162,10 +162,28 @@ def _branch(suite: Suite, statement: Statement) -> None:
             suite.body += arm(1 - index, indent=0)
             return
     then, otherwise = arm(0), arm(1)
-    if then:
+    if short := _as_expression(suite, test, then, otherwise):
+        suite.pending += suite.computes[then[0]] + suite.computes[otherwise[0]]
+        suite.emit(short)
+    elif then:
         suite.emit(ast.If(test, then, otherwise))
     elif otherwise:
         suite.emit(ast.If(_negated(test), otherwise, []))
+
+
+def _as_expression(
+    suite: Suite, test: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt]
+) -> ast.stmt | None:
+    """`h = F.relu(x) if self.activation else x`, for a step that is optional."""
+    match test, then, otherwise:
+        case ast.Attribute(), [ast.Assign([a], new)], [
+            ast.Assign([b], ast.Name() as old)
+        ]:
+            merged = ast.Assign([a], ast.IfExp(test, new, old))
+            fits = suite.indent + len(writer.head(merged)) <= LINE_LENGTH
+            if fits and writer.text(a) == writer.text(b):
+                return merged
+    return None
 
 
 def _loop(suite: Suite, statement: Statement) -> None:

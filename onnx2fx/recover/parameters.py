@@ -81,10 +81,13 @@ def choose_parameters(
     if widths:
         chooser.add_ends(widths[0], (outputs or widths)[-1], varying)
     found: dict[Hole, Any] = {}
+    # An optional layer's widths may be the block's, and so may its groups.
+    tied = {h.value for h in holes if None in h.value and h.role == "width"}
     # Widths may follow from a depth, and flags from any size.
     for hole in sorted(dict.fromkeys(holes), key=_turn):
         varies = len(set(hole.values)) > 1
-        if not varies and not (None in hole.value and hole.role == "width"):
+        may_follow = hole.value in tied and hole.role in ("width", "groups")
+        if not varies and not may_follow:
             found[hole] = hole.values[0]
         elif not hole.name and hole.value in readable:
             found[hole] = readable[hole.value]

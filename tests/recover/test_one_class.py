@@ -59,6 +59,28 @@ def test_a_flag_that_follows_from_the_sizes_is_no_argument():
     assert re.search(r"if in_channels != out_channels\s+else nn.Identity", code)
 
 
+class Separable(nn.Module):
+    def __init__(self, inputs, outputs, first=True, depthwise=False):
+        super().__init__()
+        self.mix = nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs)
+        self.a, self.b = nn.Conv2d(inputs, inputs, 1), nn.Conv2d(inputs, outputs, 1)
+        self.first = F.relu if first else nn.Identity()
+        self.mix = self.mix if depthwise else nn.Identity()
+
+    def forward(self, x):
+        return self.b(self.mix(self.a(self.first(x))) + x)
+
+
+def test_an_optional_first_step_is_one_line():
+    code, _ = converted(Separable(4, 4), Separable(4, 4, False), Separable(4, 4))
+    assert "h = F.relu(x) if self.activation else x\n" in code
+
+
+def test_an_optional_layers_groups_follow_its_width():
+    code, classes = converted(Separable(4, 6), Separable(6, 8, depthwise=True))
+    assert classes == 1 and "groups=in_channels" in code
+
+
 def test_steps_that_compete_for_one_place_make_two_classes():
     _, classes = converted(Bottleneck(4, 4), Bottleneck(4, 4, last=F.silu))
     assert classes == 2
