@@ -16,7 +16,7 @@ from onnx2fx.emit.cache import CacheInterface
 from onnx2fx.emit.checks import input_checks
 from onnx2fx.emit.constructor import constructor
 from onnx2fx.emit.custom import CustomSources
-from onnx2fx.emit.forward import forward
+from onnx2fx.emit.forward import default_unused, forward
 from onnx2fx.emit.helpers import Helpers, is_helper
 from onnx2fx.emit.loading import load_source, table_reading
 from onnx2fx.ir.identifiers import unique
@@ -60,7 +60,7 @@ def print_file(program: Program, title: str) -> Printed:
         names[cls] = "Model" if cls is program.root.cls else unique(cls.name, taken)
         taken.add(names[cls])
     reserved = frozenset([*globals_, *_BUILTINS])
-    values, trees = {}, []
+    values, trees, unused = {}, [], set[str]()
     for cls in program.classes:
         body = constructor(cls, names)
         if cls is program.root.cls and program.tables:
@@ -74,6 +74,7 @@ def print_file(program: Program, title: str) -> Printed:
             elif is_root:
                 inputs = syntax.parameter_names(method)
                 method.body[:0] = input_checks(program.required, inputs)
+                unused = default_unused(method)
             values[names[cls]] = [computes.get(s, ()) for s in statements_of(method)]
             body.append(method)
         listed = "nn.Sequential" if cls.sequential else "nn.ModuleList"
@@ -83,7 +84,7 @@ def print_file(program: Program, title: str) -> Printed:
     used = syntax.names_in(*trees, ast.parse(load))
     classes = ["\n".join(writer.lines([tree])) for tree in trees]
     imports = helpers.imports | {e for e in preamble.IMPORTS if e.bound in used}
-    docstring = preamble.docstring(program, title, inputs)
+    docstring = preamble.docstring(program, title, inputs, unused)
     head = f"{docstring}\n\n{preamble.import_lines(imports)}"
     constants = [
         s for s in helpers.sources.values() if not s.startswith(("def ", "@", "class "))

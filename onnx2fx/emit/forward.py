@@ -3,6 +3,7 @@
 import ast
 from collections import Counter
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -45,6 +46,17 @@ def forward(
     return method, suite.computes
 
 
+def default_unused(method: ast.FunctionDef) -> set[str]:
+    """The last inputs may be left out if nothing reads them. Returns their names."""
+    read = syntax.names_in(*method.body)
+    unused = [*takewhile(lambda each: each.arg not in read, method.args.args[:1:-1])]
+    for each in unused:
+        if isinstance(each.annotation, ast.Name | ast.Subscript):
+            each.annotation = _or_none(each.annotation)
+    method.args.defaults = [ast.Constant(None)] * len(unused)
+    return {each.arg for each in unused}
+
+
 def _attempt(graph: fx.Graph, suite: Suite) -> ast.FunctionDef:
     inputs, variables, names = placeholders(graph), suite.variables, {}
     wanted = {node: identifier(notes(node).name or "x", "input") for node in inputs}
@@ -52,6 +64,8 @@ def _attempt(graph: fx.Graph, suite: Suite) -> ast.FunctionDef:
     for node in sorted(inputs, key=lambda node: wanted[node] != notes(node).name):
         name = wanted[node] + "_" * (wanted[node] in variables.reserved)
         names[node] = suite.bind([node], variables.fresh(name, info(node)))
+    for node in (node for node in inputs if node.users):
+        variables.bind(names[node], node)  # so that these give the device and dtype
     keywords = [node for node in inputs if notes(node).keyword]
     variables.wanted.update((user, names[n]) for n in keywords for user in n.users)
     values = print_graph(suite, graph, inputs)
@@ -101,5 +115,9 @@ def _annotation(known: Info) -> ast.expr:
         elif container == "cache":
             tree = ast.Name("Cache")
         else:
-            tree = ast.BinOp(tree, ast.BitOr(), ast.Constant(None))
+            tree = _or_none(tree)
     return tree
+
+
+def _or_none(hint: ast.expr) -> ast.expr:
+    return ast.BinOp(hint, ast.BitOr(), ast.Constant(None))

@@ -61,7 +61,7 @@ class _Sizes:
         return " + ".join(filter(None, names)) if all(names) else ""
 
 
-def docstring(program: Program, title: str, names: list[str]) -> str:
+def docstring(program: Program, title: str, names: list[str], unused: set[str]) -> str:
     ports, graph = program.model.graph, program.graph
     inputs = zip(
         names, [*ports.inputs, *program.optional], placeholders(graph), strict=True
@@ -70,7 +70,10 @@ def docstring(program: Program, title: str, names: list[str]) -> str:
     outputs = zip(ports.outputs, (types and types[0].parts) or types, strict=True)
     sizes = _Sizes(program)
     sections = {
-        "Inputs:": [(name, _type(info(n), p.type, sizes)) for name, p, n in inputs],
+        "Inputs:": [
+            (name, _type(info(n), p.type, sizes) + ", unused" * (name in unused))
+            for name, p, n in inputs
+        ],
         "Outputs:": [(port.name, _type(t, port.type, sizes)) for port, t in outputs],
     }
     if cache := program.cache:

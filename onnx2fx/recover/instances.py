@@ -15,11 +15,13 @@ from onnx2fx.ir.nodes import (
     stored,
 )
 from onnx2fx.ir.notes import Path, notes
+from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program, Record
 from onnx2fx.reader.stored import Stored
 from onnx2fx.recover import constants
 from onnx2fx.recover.dataflow import weights
 from onnx2fx.recover.layers import as_layer, as_stateless_layer, become_layer
+from onnx2fx.recover.member_names import tensor_role
 from onnx2fx.recover.paths import QUANTISED, innermost, original_path
 
 _MAX_STEPS_OF_A_LAYER = 5  # a module may pad or reshape around its one layer
@@ -55,7 +57,11 @@ def make_layers(program: Program) -> None:
             # An empty constant that stands in for an output has that output's name.
             named = (original_path(data) or ())[1:] and (data.numel or data.initializer)
             if not named and not calibrated:
-                notes(constants.write_out(node)).scope = notes(user).scope
+                role = tensor_role(data, user) if has(user, Trait.ARITHMETIC) else None
+                noted = notes(constants.write_out(node))
+                noted.scope = notes(user).scope
+                if role in ("mean", "std", "offset", "scale"):
+                    noted.role = role
 
 
 class _Uses:

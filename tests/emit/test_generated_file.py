@@ -81,6 +81,22 @@ torch.testing.assert_close(net.load("tuned.safetensors")(*inputs), after)
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
+def test_last_inputs_that_nothing_reads_may_be_left_out():
+    model = parse(
+        """g (float[N, 3] x, float[1] a, float[N, 3] b, float[3] c) => (y) {
+            s = Sub(x, val_1)  y = Mul(s, b)
+        }""",
+        val_1=np.float32([0.485, 0.456, 0.406]).reshape(1, 1, 1, 1, 1, 3),
+    )
+    feeds = {"x": randn(2, 3), "a": randn(1), "b": randn(2, 3, seed=1), "c": randn(3)}
+    module, (x, a, b, c) = check(model, feeds), arguments(model, feeds)
+    assert torch.equal(module(x, a, b), module(x, a, b, c))
+    with pytest.raises(TypeError, match="'b'"):
+        module(x, a)
+    code = code_of(model)
+    assert "c: float32[3], unused" in code and "mean = torch.tensor(" in code
+
+
 def test_inputs_go_by_position_or_by_sanitised_name():
     model = parse(
         """g (float[2] "in:0", float[2] "class", float[2] input) => (y) {
