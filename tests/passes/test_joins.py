@@ -33,6 +33,17 @@ def test_a_cut_that_wraps_around_the_length(axis, name):
     assert name in calls(model, x_of(2, 7), x_of(4, 2))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "axis", "shift"),
+    [([2, 5], 1, -2), ([6, 1], -1, 1), ([3, 3], 1, None), ([2, 2], 0, None)],
+)
+def test_two_parts_of_a_split_that_swap_places(sizes, axis, shift):
+    body = f"a, b = Split<axis=1>(x, sizes) y = Concat<axis={axis}>(b, a)"
+    model = build(f"float[2, {sum(sizes)}] x", body, sizes=sizes)
+    assert ("roll" in calls(model, x_of(2, sum(sizes)))) == bool(shift)
+    assert not shift or f"x.roll({shift}, dims=" in code_of(model)
+
+
 @pytest.mark.parametrize(("axes", "count"), [((1, 2), 1), ((1, 1), 2)])
 def test_rolls_along_several_axes(axes, count):
     model = exported(lambda x: x.roll((-3, 1), axes), randn(2, 7, 7, 3))

@@ -1,4 +1,4 @@
-"""One flat `cat`, and the `roll` that exporters spell as a `cat` of two slices."""
+"""One flat `cat`, and the `roll` that exporters spell as a `cat` of two parts."""
 
 from typing import Any
 
@@ -71,6 +71,17 @@ def roll(x: Tensor, dim: int, root: Tensor) -> Tensor | None:
     if cut is None or cut == 0:
         return None
     return x.roll(_negated(cut), dims=-1 if axis + 1 == x.rank else axis)
+
+
+@RULES.add(lambda parts, dim: Call("cat", ((parts[1], parts[0]), dim)))
+def roll_of_split(parts: Any, dim: int) -> Tensor | None:
+    """onnxruntime's optimiser makes one split of the two slices."""
+    match op_name(parts.node), wrap(arguments(parts.node)):
+        # Swapped halves are a rotary embedding's.
+        case "split", (x, [int(a), int(b)], int(axis)) if a != b and x.rank:
+            if x.axis(axis) == x.axis(dim):
+                return x.roll(min(-a, b, key=abs), dims=dim)  # type: ignore[no-any-return]
+    return None
 
 
 def _negated(cut: Any) -> Any:
