@@ -61,6 +61,25 @@ def test_a_classifier_takes_other_classes_and_channels(classifier, channels, cla
     assert_builds(classifier, original, x, in_channels=channels, num_classes=classes)
 
 
+def per_pixel(in_channels=3, num_classes=5, scale=2):
+    return nn.Sequential(
+        nn.Conv2d(in_channels, 8, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(8, num_classes, 1),
+        nn.Upsample(scale_factor=scale, mode="bilinear"),
+    )
+
+
+def test_a_segmenter_takes_other_classes():
+    x = torch.randn(1, 3, 8, 8)
+    assert_builds(export(per_pixel(), x), per_pixel(3, 9), x, num_classes=9)
+
+
+@pytest.mark.parametrize("net", [per_pixel(3, 3), per_pixel(3, 1), per_pixel(scale=4)])
+def test_colours_depths_and_maps_of_another_size_are_no_classes(net):
+    assert "num_classes" not in keywords(export(net, torch.randn(1, 3, 8, 8)))
+
+
 def test_names_and_classes_play_no_part(classifier):
     nameless = without_names(export(Classifier(), torch.randn(2, 3, 8, 8)))
     assert keywords(nameless) == keywords(classifier, flat=True) == keywords(classifier)

@@ -88,15 +88,23 @@ class _Finder:
             yield from maps
 
     def raw(self) -> Iterator[_Axis]:
-        """Those of logits: by an output's name, or a row that a deep model gives."""
+        """Those of logits: by an output's name, or as all that a deep model gives."""
         for name, node in zip(self.outputs, results(self.flow.graph), strict=False):
             sizes = self.flow.static(node)
             deep = len(self.kernels) > 1 and len(self.outputs) == 1
-            plain = deep and _is_row(sizes) and not _OTHERS.search(name)
+            shaped = _is_row(sizes) or self._labels_pixels(node)
+            plain = deep and shaped and not _OTHERS.search(name)
             if (_SCORES.search(name) or plain) and self._is_bare(node):
                 for axis in self._first(sizes[:0:-1]):
                     if axis.count > 1 or _SCORES.search(name):
                         yield axis
+
+    def _labels_pixels(self, output: fx.Node) -> bool:
+        """A map of the one image's size, whose channels aren't that image's colours."""
+        shapes = [info(n).shape or () for n in (*placeholders(self.flow.graph), output)]
+        if len(shapes) != 2 or not len(shapes[0]) == len(shapes[1]) >= 4:
+            return False
+        return sum(a != b for a, b in zip(*shapes, strict=True)) == 1
 
     def _is_bare(self, output: fx.Node) -> bool:
         """Features are normalised or squashed at the end, and logits aren't."""
