@@ -176,7 +176,9 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int, pairs: bool) -
         def trip(_: fx.Node, x: fx.Node, item: Any = None) -> list[fx.Node]:
             return [_call_like(calls[0], carried, x, item)]
 
-        _replace_with_loop(calls, trip, container, part)
+        # A slice of a list with a class of its own would need that class's arguments.
+        has_class = container is not None and bool(module.at(container).forward)
+        _replace_with_loop(calls, trip, container, part, copied=has_class)
 
     if chain[1:] and path == notes(chain[1]).path:
         return roll(chain, None) if len(chain) >= _MIN_TRIPS else None
@@ -194,7 +196,7 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int, pairs: bool) -
         _replace(chain, call)
     elif whole and indices[-1] < len(chain) and (path[1:] or len(chain) >= least):
         roll(chain, path[:-1])
-    elif only_items and not container.forward:
+    elif only_items:
         # An Identity stands for a lost item, and takes one argument only.
         order = present if len(chain[0].args) == 1 else range(present[-1] + 1)
         following, start = dict(pairwise(order)), 0
@@ -203,7 +205,7 @@ def _roll_chain(chain: list[fx.Node], module: Module, least: int, pairs: bool) -
                 stop = indices[end - 1] + 1
                 bounds = indices[start] or None, None if stop > present[-1] else stop
                 calls, part = chain[start:end], any(bounds) and slice(*bounds)
-                if part and len(calls[0].args) == 1:
+                if part and len(calls[0].args) == 1 and not container.forward:
                     if len(calls) >= (2 if pairs else _MIN_TRIPS):
                         _replace_with_slice(calls, part)
                 elif len(calls) >= _MIN_TRIPS:
@@ -223,7 +225,8 @@ def _replace_with_loop(
     chain: list[fx.Node],
     trip: Callable[..., list[fx.Node]],
     container: Path | None,
-    part: Any = None,
+    part: Any,
+    copied: bool,
 ) -> None:
     """Loop over a `part` of the `container`; with none, over the number of calls."""
     start, last = chain[0].args[_carried(chain)], chain[-1]
@@ -233,6 +236,7 @@ def _replace_with_loop(
             [result] = add_for(trip, [(start, info(last))], [], len(chain))
         else:
             items = loop_nodes.read_items(container)
+            items = add(list, (items,), MODULES) if part and copied else items
             items = add(operator.getitem, (items, part), MODULES) if part else items
             zipped = items, Info(is_module=True), loop_nodes.item_name(container)
             [result] = add_for(trip, [(start, info(last))], [zipped])

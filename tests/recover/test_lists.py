@@ -62,6 +62,21 @@ def test_the_layers_between_two_taps_are_a_slice(exporter):
         torch.testing.assert_close(other(x), module(x))
 
 
+class Tapping(nn.ModuleList):
+    def forward(self, x):
+        return tapped(3, 7)(self, x)
+
+
+@pytest.mark.parametrize("middle", [nn.Dropout, nn.Tanh])
+def test_a_list_with_a_class_of_its_own_loops_between_its_taps(middle):
+    layers = [middle() if i % 4 == 1 else nn.Linear(4, 4) for i in range(8)]
+    module, code = printed(nn.Sequential(Tapping(layers), nn.Linear(8, 2)))
+    assert "in list(self)[:4]:" in code and "in list(self)[4:]:" in code
+    x = torch.randn(2, 3, 4)
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), module(x))
+
+
 def test_a_slice_runs_the_places_of_items_that_the_file_lost():
     net = Listed(tapped(3, 7), count=0)
     for _ in range(2):
