@@ -17,6 +17,7 @@ from onnx2fx.recover.blocks.steps import Kernel
 from onnx2fx.recover.roles import is_norm
 
 PLAIN_KINDS = ("Block", "ConvStack")  # these say little
+_LONGEST_BLOCK = 12  # kernels in a row
 _LETTERS = {Kernel.POINTWISE: "P", Kernel.DEPTHWISE: "D", Kernel.SPATIAL: "S"}
 # By the kernels of the main path: without a residual sum, and with one.
 _CONVOLUTIONS = {
@@ -56,6 +57,7 @@ class Contents(Anatomy):
         later = (user for node in self.outputs for _, user in onward(node))
         ends = takewhile(lambda node: not steps.kernel_of(node), later)
         is_last = any(node.op == "output" for node in ends)
+        is_first = all(node.op == "placeholder" for node in self.inputs)
         images = [node for node in self.inputs if info(node).rank == 4]
         if images[1:] and self.convolves and not self.attentions:
             if self.outputs[1:] and self.upsamples:
@@ -69,12 +71,13 @@ class Contents(Anatomy):
         if sum(op_name(node) in _LINEAR_ATTENTION for node in self.steps) == 1:
             return "RecurrentLayer" if self.shortcuts else "LinearAttention"
         if any(map(roles.is_recurrent, self.steps)):
-            is_first = all(node.op == "placeholder" for node in self.inputs)
             return "Network" if is_first and is_last else "RecurrentBlock"
         if not self.main:
             return "SqueezeExcite" if self.gates else self._arithmetic()
         if not self.convolves:
             return self._dense()
+        if is_first and is_last and len(self.main) > _LONGEST_BLOCK:
+            return "Network"
         if self.outputs[1:] and self._continues_a_signal:
             return "ConvLayer" if self.shortcuts else "CausalConv"
         if not images and len(self.shortcuts) == 2 and self.form.count("D") == 1:
@@ -137,6 +140,9 @@ class Contents(Anatomy):
         if before and len(self.joins) == 1:
             return "UpBlock" if self.upsamples else self._dense_layer()
         if self.pools >= 3 and len(self.main) <= 2:
+            return "SpatialPyramidPooling"
+        fans_out = len(self.inputs) == 1 and len(self.inputs[0].users) > 2
+        if self.upsamples and fans_out and len(self.main) <= 3:
             return "SpatialPyramidPooling"
         if self.upsamples or self.outputs[1:]:
             return "Backbone" if self.outputs[1:] else "UpBlock"

@@ -77,14 +77,16 @@ def choose_parameters(
     varying = [hole for hole in whole if len(set(hole.value)) > 1]
     chooser = _Chooser({*taken, *MODULE_ATTRIBUTES})
     widths = [hole for hole in whole if hole.name and hole.role == "width"]
-    outputs = [hole for hole in widths if not hole.name.startswith("in_")]
+    outputs = [hole for hole in widths if not hole.name.startswith(("in_", "hidden_"))]
     if widths:
         chooser.add_ends(widths[0], (outputs or widths)[-1], varying)
     found: dict[Hole, Any] = {}
     # An optional layer's widths may be the block's, and so may its groups.
     tied = {h.value for h in holes if None in h.value and h.role == "width"}
     # Widths may follow from a depth, and flags from any size.
-    for hole in sorted(dict.fromkeys(holes), key=_turn):
+    fixed = {hole.value[0] for hole in widths if hole not in varying}
+    dilations = {hole.value for hole in varying if hole.role == "dilation"}
+    for hole in sorted(dict.fromkeys(holes), key=lambda hole: _turn(hole, dilations)):
         varies = len(set(hole.values)) > 1
         may_follow = hole.value in tied and hole.role in ("width", "groups")
         if not varies and not may_follow:
@@ -92,7 +94,11 @@ def choose_parameters(
         elif not hole.name and hole.value in readable:
             found[hole] = readable[hole.value]
         elif derived := chooser.derive(hole):
-            found[hole] = derived
+            # One instance fits any ratio, so a width that the class has is likelier.
+            is_chance = not varies and derived.times != derived.over
+            found[hole] = (
+                hole.values[0] if is_chance and hole.values[0] in fixed else derived
+            )
         elif not hole.name and (part := _part_of(hole, readable)):
             found[hole] = part
         elif hole.name in own_flags and (condition := chooser.condition(hole)):
@@ -116,8 +122,10 @@ def _part_of(hole: Hole, readable: Mapping[Column, Read]) -> Read | None:
     return None
 
 
-def _turn(hole: Hole) -> tuple[bool, bool, bool]:
-    return type(hole.values[0]) is bool, None in hole.value, hole.role != "depth"
+def _turn(hole: Hole, dilations: Collection[Column]) -> tuple[bool, ...]:
+    is_flag, is_optional = type(hole.values[0]) is bool, None in hole.value
+    follows = hole.role == "padding" and hole.value in dilations
+    return is_flag, is_optional, hole.role != "depth", follows
 
 
 class _Chooser:
@@ -165,7 +173,7 @@ class _Chooser:
             roles = hole.role, base.role
             related = hole.role == base.role or roles == ("groups", "width")
             own, given = hole.values, _where(hole, base.value)
-            if related and own == given:
+            if (related or roles == ("padding", "dilation")) and own == given:
                 return Size(parameter)
             if None in map(ratio, own, given):
                 continue
@@ -175,7 +183,8 @@ class _Chooser:
                 for count, factors in self._factors(hole):
                     ratios = set(map(operator.truediv, map(ratio, own, given), factors))
                     times, over = min(ratios).as_integer_ratio()
-                    simple = min(times, over) == 1 or max(times, over) <= 8
+                    # With a count too, nearly any two instances fit some fraction.
+                    simple = max(times, over) <= 8 or (1 in (times, over) and not count)
                     if len(ratios) == 1 and times > 0 and simple:
                         found.append(Size(parameter, times, over, count))
         return min(

@@ -104,6 +104,27 @@ def test_only_a_block_on_images_is_named_after_inception(conv, shape, name):
     assert len(instances(module, name)) == 2
 
 
+class Atrous(Parallel):
+    def forward(self, x):
+        pooled = F.interpolate(F.adaptive_avg_pool2d(x, 1), x.shape[2:])
+        return torch.cat([super().forward(x), pooled], dim=1)
+
+
+def test_a_whole_network_and_its_pyramid_are_no_upsampling_blocks():
+    class Segmenter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(*(nn.Conv2d(6, 6, 1) for _ in range(12)))
+            self.head = nn.Sequential(Atrous(nn.Conv2d), nn.Conv2d(12, 2, 1))
+
+        def forward(self, x):
+            return F.interpolate(self.head(self.body(x)), scale_factor=2)
+
+    x = torch.randn(1, 6, 4, 4)
+    module = convert(export(nn.Sequential(Segmenter()), x), x)
+    assert instances(module, "Network") and instances(module, "SpatialPyramidPooling")
+
+
 def test_a_layer_with_a_convolution_in_the_place_of_attention():
     class Layer(nn.Module):
         def __init__(self):

@@ -1,6 +1,7 @@
 """Blocks that differ by an optional step or a count are one class."""
 
 import re
+from itertools import pairwise
 
 import onnx
 import pytest
@@ -79,6 +80,43 @@ def test_an_optional_first_step_is_one_line():
 def test_an_optional_layers_groups_follow_its_width():
     code, classes = converted(Separable(4, 6), Separable(6, 8, depthwise=True))
     assert classes == 1 and "groups=in_channels" in code
+
+
+class Wrapper(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.body(x).sin()
+
+
+def test_padding_follows_dilation():
+    blocks = (Wrapper(nn.Conv2d(4, 4, 3, padding=n, dilation=n)) for n in (1, 2, 3))
+    assert "padding=dilation" in converted(*blocks)[0]
+
+
+def test_an_inner_blocks_hidden_width_is_not_the_outer_ones_output():
+    def block(*sizes):
+        first, second = (nn.Conv2d(a, b, 1) for a, b in pairwise(sizes))
+        return Wrapper(Wrapper(first, nn.ReLU(), second), nn.Tanh())
+
+    code, _ = converted(block(4, 7, 5), block(5, 13, 9))
+    assert ", 5, 7)" in code and "(5, 9, 13)" in code
+
+
+def test_one_optional_layer_gives_no_ratio_by_chance():
+    class Layer(nn.Module):
+        def __init__(self, inputs, normed):
+            super().__init__()
+            self.conv = nn.Conv2d(inputs, 8, 1)
+            self.norm = nn.GroupNorm(2, 8) if normed else nn.Identity()
+
+        def forward(self, x):
+            return self.norm(self.conv(x)).relu()
+
+    code, _ = converted(Layer(4, True), Layer(8, False), Layer(8, False))
+    assert "nn.GroupNorm(2, 8) if" in code
 
 
 def test_steps_that_compete_for_one_place_make_two_classes():
