@@ -80,7 +80,8 @@ class Contents(Anatomy):
             return "Network"
         if self.outputs[1:] and self._continues_a_signal:
             return "ConvLayer" if self.shortcuts else "CausalConv"
-        if not images and len(self.shortcuts) == 2 and self.form.count("D") == 1:
+        mixes = self.form.count("D") == 1 and not (images or self.upsamples)
+        if mixes and len(self.shortcuts) == 2:
             return "MixerLayer"  # a convolution stands in attention's place
         return self._joining() or self._convolution()
 
@@ -151,6 +152,8 @@ class Contents(Anatomy):
         branches = max(
             (len(self.depth.keys() & x.users) for x in self.inputs), default=0
         )
+        if len(self.main) > _LONGEST_BLOCK and branches > 2:
+            return None
         if branches > 2 or (
             branches == 2 and self.shortcuts.keys() - self._before_join
         ):
