@@ -85,7 +85,9 @@ def _rounded_bias(
     cast = graph.producer(per_channel(graph, name, conv), "Cast")
     rounding = cast and graph.producer(cast.inputs[0], "Floor", "Round")
     quotient = rounding and graph.producer(rounding.inputs[0], "Div")
-    if not rounding or not quotient or quotient.inputs[1:] != scales.outputs:
+    # The quantiser multiplies the scales twice, and an optimiser may merge the two.
+    step = quotient and graph.producer(quotient.inputs[-1], "Mul")
+    if not (rounding and quotient and step) or {*step.inputs} != {*scales.inputs}:
         return ()
     bias = graph.constant(quotient.inputs[0])
     return (quotient.inputs[0], rounding.op) if bias and len(bias.shape) == 1 else ()

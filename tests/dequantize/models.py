@@ -62,10 +62,10 @@ def text_model():
     return _named(model), {"ids": abs(randn(4, 9) * 9).astype("int64") % 20}
 
 
-def conv_with_integer_bias():
+def conv_with_integer_bias(last="factor"):
     """As older versions of the dynamic quantiser write a Conv."""
     model = parse(
-        """g (float[N, 2, T] x) => (y) {
+        f"""g (float[N, 2, T] x) => (y) {{
             a, scale, zero = DynamicQuantizeLinear (x)
             sums = ConvInteger <pads = [1, 1]> (a, w, zero, w_zero)
             factor = Mul (scale, w_scale)
@@ -75,8 +75,10 @@ def conv_with_integer_bias():
             column = Reshape (offsets, shape)
             total = Add (sums, column)
             wide = Cast <to = 1> (total)
-            y = Mul (wide, factor)
-        }""",
+            again = Mul (scale, w_scale)
+            other = Mul (scale, scale)
+            y = Mul (wide, {last})
+        }}""",
         w=codes(np.uint8, 4, 2, 3),
         w_zero=np.uint8(120),
         w_scale=scales(),

@@ -27,11 +27,12 @@ def test_dynamic_layers_are_one_call(build, call, tmp_path):
     torch.testing.assert_close(y, expected.half(), rtol=0, atol=tolerance)
 
 
-def test_an_integer_bias_joins_its_conv():
-    model, feeds = conv_with_integer_bias()
+@pytest.mark.parametrize("scales", ["factor", "again", "other"])
+def test_an_integer_bias_joins_its_conv_if_their_steps_are_equal(scales):
+    model, feeds = conv_with_integer_bias(scales)
     check(model, feeds, rtol=0, atol=0)
-    assert "DynamicConv1d(" in model_code(model)
-    assert "floor" not in model_code(model)
+    assert ("DynamicConv1d(" in model_code(model)) == (scales != "other")
+    assert ("floor" in model_code(model)) == (scales == "other")
 
 
 def test_a_scale_from_another_tensor_is_not_fused():
