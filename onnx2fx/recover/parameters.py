@@ -138,7 +138,8 @@ class _Chooser:
         """The widths in and out stay free of each other, even if they keep a ratio."""
         if any("channels" in hole.name for hole in (first, last, *varying)):
             self.unit = "channels"
-        if first.value == last.value or first.name in ("size", self.unit):
+        is_one = first.name in ("size", self.unit) and not last.name.startswith("out_")
+        if first.value == last.value or is_one:
             ends = {self.unit: first}
         else:
             ends = {f"in_{self.unit}": first, f"out_{self.unit}": last}
