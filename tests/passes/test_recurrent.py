@@ -278,6 +278,27 @@ def test_a_loop_that_stops_early_keeps_its_condition():
     assert isinstance(cell, nn.GRUCell) and "break" in code_of(model)
 
 
+def endless(start="begin", stop="limit"):
+    """TensorFlow 2 gives no trip count where the length is dynamic."""
+    loop = keras_loop("gru", stop=stop).replace("trips, go", f'"", {start}')
+    loop = loop.replace("And(allowed_a, below_a)", "Identity(below_a)")
+    others = "fewer = Sub(limit, i1)  long = Less(one, bound)"
+    return model_of("gru", X, START + others + loop + BATCH_FIRST)
+
+
+def test_a_loop_that_only_its_condition_counts_becomes_a_layer():
+    assert isinstance(the_layer(endless(), *FEEDS), nn.GRU)
+
+
+@pytest.mark.parametrize("options", [{"start": "long"}, {"stop": "fewer"}])
+def test_a_loop_that_starts_and_stops_by_different_counts_keeps_both(options):
+    model = endless(**options)
+    module = check(model, FEEDS[0])
+    assert "itertools.count()" in code_of(model)
+    steps = module(torch.from_numpy(FEEDS[1]["x"])).shape[1]
+    assert steps == ("stop" in options)
+
+
 def test_a_loop_over_part_of_a_sequence_stays():
     start = START.replace("trips = Squeeze(times)", "trips = Identity(two)")
     model = model_of("gru", X, start + keras_loop("gru") + BATCH_FIRST, two=2)

@@ -1,7 +1,7 @@
 """Sees a plain `for` in a `while`, as TensorFlow writes every loop.
 
 Such a loop carries its weights round unchanged, counts its own trips, and tests that
-count against the limit that it has anyway.
+count against a limit, which may be the loop's own too.
 """
 
 from typing import Any
@@ -54,6 +54,20 @@ def is_implied(condition: Any, trip: Any, trips: Any) -> bool:
         if dims.lowest(dims.sub(dims.sub(high, low), dims.sub(limit, number))) < 0:
             return False
     return True
+
+
+def limit_in(start: Any, proceed: Any, trip: Any) -> Dim | None:
+    """The `n` of a loop that starts if `0 < n`, and goes on while `trip + 1 < n`."""
+    number, limit = _sides(proceed)
+    if limit is None or number != value_of(trip + 1):
+        return None
+    starts = dims.lowest(limit) > 0 if start is True else _sides(start) == (0, limit)
+    return limit if starts else None
+
+
+def _sides(test: Any) -> tuple[Dim | None, ...]:
+    is_less = isinstance(test, Proxy) and op_name(test.node) == "lt"
+    return tuple(map(_count, test.node.args if is_less else (None, None)))
 
 
 def _count(value: Any) -> Dim | None:

@@ -19,7 +19,7 @@ from onnx2fx.ir.notes import notes
 from onnx2fx.ir.scalars import Scalar, lowest, read_size, value_of
 from onnx2fx.ir.values import Host, Tensor, Value, call, info_of
 from onnx2fx.ops.control.bodies import Body, add_control_node, host_numbers
-from onnx2fx.ops.control.counting import counts_trips, is_unchanged
+from onnx2fx.ops.control.counting import counts_trips, is_unchanged, limit_in
 from onnx2fx.runtime.sequences import stack_trips
 
 Condition = bool | Scalar | Tensor
@@ -120,7 +120,7 @@ def repeat(
 
     The body is lowered for the initial values, and again with fewer assumptions until
     its results fit them too. If some prove to stay the same or to count the trips, it
-    is lowered once more in that knowledge.
+    is lowered once more in that knowledge, and so if its condition only counts trips.
     """
     horizon, warnings = dims.fresh().ages[0], active().warnings
     count = len(warnings)
@@ -128,6 +128,7 @@ def repeat(
     conditional = start is not True
     unchanged: set[int] = set()
     counters: set[int] = set()
+    is_counted = False
     while True:
         del warnings[count:]
         body = Body.new()
@@ -137,11 +138,16 @@ def repeat(
             for i in counters:
                 given[i] = _counter(trip, info_of(initial[i]))
             proceed, results = step(trip, given)
+            limit = limit_in(start, proceed, trip) if trips is None else None
+        proceed = is_counted or proceed
         kept, items = list(results[: len(assumed)]), results[len(assumed) :]
         for i in unchanged:
             kept[i] = carried[i]
         widened = [a.widened(value) for a, value in zip(assumed, kept, strict=True)]
         if widened == assumed and (conditional or proceed is True):
+            if limit is not None and (size := _size_at_hand(limit, None)) is not None:
+                trips, start, conditional, is_counted = size, True, False, True
+                continue
             if unchanged or counters:
                 break
             rows = list(enumerate(zip(initial, carried, kept, strict=True)))
@@ -228,7 +234,7 @@ def _trips_made(trips: Any, start: Condition, conditional: bool) -> Dim:
     return dims.fresh(low=start is True and low >= 1)
 
 
-def _size_at_hand(dim: Dim, default: Dim) -> Any:
+def _size_at_hand(dim: Dim, default: Dim | None) -> Any:
     """The size if something outside the loop has it."""
     if isinstance(dim, int):
         return dim
