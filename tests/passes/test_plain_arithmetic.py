@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.support import build, calls, x_of
+from tests.passes.support import build, calls, randn, x_of
 from tests.support import code_of
 
 
@@ -32,6 +32,15 @@ def test_a_fixed_tensor_that_changes_nothing(op, fill, width, goes):
         h = Relu(x) y = {op}(h, c)"""
     model = build(f"float[N, {width}, 2] x", body)
     assert (calls(model, x_of(2, width, 2)) == {"relu": 1}) == goes
+
+
+@pytest.mark.parametrize(("like", "goes"), [("x", True), ("wide", False)])
+def test_a_product_with_ones_that_are_made_for_the_call(like, goes):
+    body = f"""s = Shape({like})  ones = ConstantOfShape <value = float[1] {{1}}> (s)
+        h = Mul(x, ones)  y = Tanh(h)"""
+    model = build("float[N, 3] x, float[2, N, 3] wide", body)
+    found = calls(model, x_of(4, 3) | {"wide": randn(2, 4, 3)})
+    assert ("mul" not in found) == goes
 
 
 def test_a_parameter_of_ones_stays():

@@ -33,13 +33,15 @@ def unchanged(x: Tensor, root: Tensor) -> Tensor | None:
 @RULES.add(lambda x, fixed: either(x * fixed, x / fixed, x + fixed, x - fixed))
 def neutral_tensor(x: Tensor, fixed: Tensor, root: Tensor) -> Tensor | None:
     """A fixed tensor of ones in a product, or of zeros in a sum."""
-    data = fixed.stored
-    if not (data and data.foldable and 0 < data.numel <= _MAX_READ_ITEMS):
+    data, neutral = fixed.stored, int(op_name(root.node) in ("mul", "truediv"))
+    if not broadcasts_into(fixed.shape, x.shape):
         return None
-    if not broadcasts_into(fixed.shape, x.shape) or not _is_plain(data.dtype):
+    if not data:  # Keras's dropout mask at a rate of 0 is made for each call
+        return unchanged(x, root) if fill_of(fixed) == neutral else None
+    if not (data.foldable and 0 < data.numel <= _MAX_READ_ITEMS):
         return None
-    neutral = int(op_name(root.node) in ("mul", "truediv"))
-    return unchanged(x, root) if bool((data.read() == neutral).all()) else None
+    is_neutral = _is_plain(data.dtype) and bool((data.read() == neutral).all())
+    return unchanged(x, root) if is_neutral else None
 
 
 @LATER.add(lambda x, number: either(x + number, x - number))
