@@ -94,15 +94,24 @@ def _finding(
         return judge_dequantised(reference, trial.runner)
     if got is None:
         return Finding("failed", culprit=lambda: explain_crash(reference, trial))
-    if trial.sample.gain != 1:
-        # Outside its usual range, a model may have no answer that rounding leaves be.
-        if reference.coarse:
-            trial.run(overflow := Overflow())
-            if overflow.happened:
-                return Finding("passed")
-        if trial.effect_of_rounding(got, found):
-            return Finding("passed")
+    if _has_no_answer(reference, trial, got, found):
+        return Finding("passed")
     return explain(reference, trial, got, found)
+
+
+def _has_no_answer(
+    reference: Reference, trial: Trial, got: list[Any], found: list[Difference]
+) -> bool:
+    """None that rounding leaves be, outside the usual range or after a long loop."""
+    is_unusual = trial.sample.gain != 1
+    if is_unusual and reference.coarse:
+        trial.run(overflow := Overflow())
+        if overflow.happened:
+            return True
+    # A loop's trips can't be checked one by one, so the first sample must vouch for it.
+    has_loop = any(node.op in ("Loop", "Scan") for node in reference.graph.all_nodes())
+    may_drift = has_loop and trial.sample is not reference.samples[0]
+    return bool((is_unusual or may_drift) and trial.effect_of_rounding(got, found))
 
 
 def _is_dequantised(reference: Reference) -> bool:

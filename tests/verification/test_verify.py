@@ -42,6 +42,24 @@ def chaotic():
     )
 
 
+def test_a_loop_may_drift_on_longer_inputs_but_must_agree_on_the_first(tmp_path):
+    model = parse(
+        """g (float[4, n] x) => (float[4, n] y) {
+            size = Shape <start = 1> (x)  extra = Sub(size, eleven)
+            cubed = Pow(extra, three)  trips = Squeeze(cubed)
+            y = Loop(trips, "", x) <body = step (int64 i, bool on, float[4, n] h) => (
+                bool more, float[4, n] new
+            ) { more = Identity(on)  wide = Mul(h, gain)  new = Sin(wide) }>
+        }""",
+        eleven=np.int64([11]),
+        three=np.int64([3]),
+        gain=np.float32(9),
+    )
+    assert onnx2fx.verify(model).ok
+    assert not onnx2fx.verify(model, inputs={"x": randn(4, 17)}).ok
+    assert not onnx2fx.verify(model, module=edited(model, tmp_path, "sin", "cos")).ok
+
+
 @pytest.fixture
 def plant(monkeypatch):
     def plant(op, wrong):
