@@ -102,6 +102,14 @@ class QuantizedDense(QuantizedLayer, nn.Linear):
         return self.output(self.product(F.linear(x, self.float_weight())) + self.bias)
 
 
+class QuantizedMatMul(QuantizedLayer, nn.Linear):
+    """A linear layer that rounds its product, but not the sum with its bias."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.output(F.linear(x, self.float_weight()))
+        return y + self.bias
+
+
 class QuantizedConv1d(QuantizedLayer, nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self._conv_forward(x, self.float_weight(), self.bias))

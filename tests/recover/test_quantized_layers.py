@@ -117,6 +117,21 @@ def test_a_bias_that_is_rounded_apart_joins_its_layer(form, dense, tmp_path):
     assert isinstance(module.embed, nn.Embedding)
 
 
+def test_a_float_bias_after_a_rounded_product_joins_its_layer(tmp_path):
+    original, feeds = text_model()
+    model = quantised(original, feeds, tmp_path, "QDQ", op_types_to_quantize=["MatMul"])
+    module = converted(model, feeds, 0.05)
+    assert type(module.up).__name__ == "QuantizedMatMul"
+    with torch.no_grad():
+        module.up.bias += 1
+    module(*arguments(model, feeds)).sum().backward()
+    assert module.up.bias.grad.any()
+    onnx2fx.convert(model, tmp_path, name="net")
+    tuned = tmp_path / "tuned.onnx"
+    onnx2fx.update(model, tmp_path / "net.py", tuned, module.state_dict())
+    assert torch.equal(onnx2fx.load(tuned).up.bias, module.up.bias)
+
+
 def test_dynamic_layers_take_the_quantisers_names(tmp_path):
     text = """g (int64[N, T] ids) => (float[N, T, 6] y) {
         a = Gather ("embed.weight", ids)  b = Tanh (a)

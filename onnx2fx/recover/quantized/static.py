@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from onnx2fx.ir.layer import Layer
@@ -59,6 +60,8 @@ def make_static_layers(program: Program) -> None:
             _store_as_floats(node)
             _add_bias(node)
             _make_affine(node)
+    for node in list(all_nodes(graph)):
+        _add_float_bias(node, uses)
     remove_dead_code(graph)
 
 
@@ -156,6 +159,23 @@ def _add_bias(node: fx.Node) -> None:
     }
     found.tensors["bias"] = own_copy(bias, shape)
     _take_in(rounding, found, "output")
+    notes(call).values = ()
+    replace(node, call)
+
+
+def _add_float_bias(node: fx.Node, uses: Counter[Stored]) -> None:
+    """A linear layer's bias, where the quantiser was told to leave sums alone."""
+    if not node.users or not (shifted := with_stored(node, "add")):
+        return
+    call, bias = shifted
+    found = layer(call)
+    if not found or found.cls is not layers.QuantizedLinear or found.arguments["bias"]:
+        return
+    fits = bias.shape == (found.arguments["out_features"],) and uses[bias] <= 1
+    if not fits or readers(call) != [node] or bias.dtype != torch.float32:
+        return
+    found.cls, found.tensors["bias"] = layers.QuantizedMatMul, bias
+    found.arguments |= {"bias": True, "train_bias": bias.learned}
     notes(call).values = ()
     replace(node, call)
 
