@@ -60,17 +60,29 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
     for node in graph.all_nodes():
         for name in set(node.inputs):
             users[name].append(node)
+    makers = {name: node.op for node in graph.all_nodes() for name in node.outputs}
     shapes, tables = _stored_shapes(graph), dict[str, int]()
     for port in graph.inputs:
-        pending = [port.name]
+        pending, seen = [port.name], set()
         while pending:
-            name = pending.pop()
+            if (name := pending.pop()) in seen:
+                continue
+            seen.add(name)
             for node in users[name]:
-                if node.op in _CARRIERS and node.inputs[0] == name:
+                is_carried = node.op in _CARRIERS and node.inputs[0] == name
+                if is_carried or _selects(node, name, makers):
                     pending += node.outputs
                 elif rows := _rows_of_table(node, node.inputs.index(name), shapes):
                     tables[port.name] = min(rows, tables.get(port.name, rows))
     return tables
+
+
+def _selects(node: Node, name: str, makers: Mapping[str, str]) -> bool:
+    """Keras wraps negative ids so. tf2onnx writes the choice as a sum of products."""
+    others = [makers.get(each) for each in node.inputs if each != name]
+    if node.op == "Add":
+        return others == ["Mul"] and makers.get(name) == "Mul"
+    return node.op == "Where" or (node.op == "Mul" and others == ["Cast"])
 
 
 def _stored_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
@@ -108,7 +120,7 @@ def _make(
         return _mask(shape, style)
     if dtype.kind == "b":
         return np.asarray((random.random(shape) < 0.5) != style.switched)
-    if dtype.kind in "iu":
+    if dtype.kind in "iu" or rows:  # Keras takes its ids as floats
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         low = int(not rows and np.prod(shape) == 1)  # it may be a count or a size

@@ -37,6 +37,23 @@ def test_tokens_span_their_table_and_masks_have_padding():
     assert feeds["lengths"].tolist() == [12, 12]
 
 
+@pytest.mark.parametrize("dtype", ["float", "int32"])
+def test_ids_span_their_table_behind_the_guard_of_keras(dtype):
+    model = parse(
+        f"""g ({dtype}[b, n] x) => (y) {{
+            ids = Cast <to = 6> (x)  wrapped = Add(ids, rows)  low = Less(ids, zero)
+            high = Not(low)  on = Cast <to = 6> (low)  off = Cast <to = 6> (high)
+            new = Mul(on, wrapped)  old = Mul(ids, off)  chosen = Add(new, old)
+            y = Gather(table, chosen)
+        }}""",
+        rows=np.int32(500),
+        zero=np.int32(0),
+        table=randn(500, 4),
+    )
+    ids = made(model)["x"]
+    assert ids.min() >= 0 and 250 < ids.max() < 500 and not (ids % 1).any()
+
+
 def test_the_batch_can_be_set_whatever_the_file_calls_it():
     model = parse(
         "g (float[unk__1, unk__2] x, float[?, 1] gain) => (y) { y = Mul(x, gain) }"
