@@ -23,6 +23,7 @@ from onnx2fx.passes.fuse import (
     sequences,
     windows,
 )
+from onnx2fx.passes.fuse.frames import join_frames
 from onnx2fx.passes.fuse.open_attention import name_open_attention
 from onnx2fx.passes.fuse.recurrent import fuse_recurrences
 from onnx2fx.passes.layout import choose_layouts, natives
@@ -104,6 +105,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("share", each_graph(share_subexpressions)),
         Pass("batch_norms", each_graph(batch_norms.RULES.apply)),
         Pass("simplify", each_graph(SIMPLIFY.apply)),
+        Pass("join_frames", each_graph(join_frames)),
         Pass("fuse_recurrences", fuse_recurrences),
         Pass("fold_constants", lambda program: fold_constants(program.graph)),
         Pass("share_folded", each_graph(share_subexpressions)),
