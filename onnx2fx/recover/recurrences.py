@@ -27,7 +27,7 @@ def roll_recurrences(graph: fx.Graph, module: Module) -> None:
         runs[path[:-1] if path[-1].isdigit() else path].append(call)
     for path, calls in runs.items():
         paths = [notes(call).path for call in calls]
-        listed = paths[0] != path and len(set(paths)) > 1
+        listed = len(set(paths)) > 1
         names = module.at(path).item_names if listed else []
         in_order = not listed or paths == [(*path, name) for name in names]
         alike = len({(len(n.args), len(info(n).parts or ())) for n in calls}) == 1

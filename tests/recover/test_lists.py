@@ -77,6 +77,15 @@ def test_a_list_with_a_class_of_its_own_loops_between_its_taps(middle):
     torch.testing.assert_close(compiled(x), module(x))
 
 
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("order", ["abbb", "abaa", "aaab", "abab", "abcccc", "ababab"])
+def test_a_list_that_has_one_layer_several_times(order, exporter):
+    layers = {name: nn.Linear(4, 4) for name in order}
+    net = Listed(tapped(len(order) - 1), count=0)
+    net.layers += [layers[name] for name in order]
+    convert(export(net, x := torch.randn(2, 4), exporter=exporter), x)
+
+
 def test_a_slice_runs_the_places_of_items_that_the_file_lost():
     net = Listed(tapped(3, 7), count=0)
     for _ in range(2):
