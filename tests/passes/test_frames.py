@@ -12,7 +12,8 @@ FRAMES = 3
 CONSTANTS = {
     "w": randn(4, 4),
     "b": randn(4, seed=1),
-    "wide": randn(1, 4, seed=2),
+    "grid": randn(1, 3, 3, 2),
+    "two": np.int64([2]),
     "slopes": randn(4, 1, 1),
     "kernel": randn(4, 4, 3, 3),
     "flat": np.int64([-1, 36]),
@@ -92,6 +93,7 @@ def test_a_fixed_batch_is_not_written_in_and_fewer_frames_make_no_batch():
         "m@ = MatMul(x@, w)  y@ = Concat <axis = 1> (m@, other)",
         "m@ = MatMul(x@, w)  n@ = Cast <to = 1> (i#)  y@ = Add(m@, n@)",
         "m@ = MatMul(x@, w)  y@ = Add(m@, x_0)",
+        "top@ = ReduceMax <keepdims = 0> (x@)  y@ = Div(x@, top@)",
     ],
 )
 def test_steps_that_mix_rows_or_differ_give_the_same_answer(steps, batch):
@@ -100,9 +102,22 @@ def test_steps_that_mix_rows_or_differ_give_the_same_answer(steps, batch):
     check(model, x_of(batch, FRAMES, 4) | {"other": randn(batch, 4, seed=3)})
 
 
-def test_a_stored_row_that_is_joined_to_each_frame_is_not_repeated():
-    steps = "m@ = MatMul(x@, w)  y@ = Concat <axis = 1> (m@, wide)"
-    assert "stack" in calls(model_of(distributed(steps), 1, 3, 4), x_of(1, 3, 4))
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y@ = Concat <axis = 2> (x@, grid)",
+        "y@ = GridSample(x@, grid)",
+        "r@ = ReverseSequence<batch_axis=0, time_axis=1>(x@, two) y@ = Add(r@, x@)",
+    ],
+)
+def test_a_stored_row_that_serves_one_row_only_keeps_the_frames_apart(step):
+    shape = 1, FRAMES, 3, 3, 2
+    assert "stack" in calls(model_of(distributed(step), *shape), x_of(*shape))
+
+
+def test_a_frame_times_itself():
+    model = model_of(distributed("y@ = MatMul(x@, x@)"), "N", FRAMES, 4, 4)
+    assert calls(model, x_of(2, FRAMES, 4, 4))["matmul"] == 1
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
     """Whether each row of the result comes from that row of the frames alone."""
     batch, *others = info(node).shape or [None]
-    if not others or any(Tensor(x).dim_at(0) != batch for x in operands):
+    if not others or any((info(x).shape or ())[:1] != (batch,) for x in operands):
         return False
     try:
         axes = axes_of(node)
@@ -189,8 +189,9 @@ def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
         return False
     kept = {r.operand.node for r in axes.routes if r.to and r.kept(0) == 0}
     # What all frames share must serve any number of rows.
+    broadcasts = has(node, Trait.BROADCASTS) or op_name(node) == "matmul"
     suits = (
-        axes.broadcasts and stored(x.node) and x.shape[route.to.index(0)] == 1
+        broadcasts and stored(x.node) and x.shape[route.to.index(0)] == 1
         for route in axes.routes
         if (x := route.operand).node not in operands and 0 in route.to
     )
@@ -201,7 +202,7 @@ def _takes_any_rank(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
     """Whether it works along the last axis alone."""
     ranks = [info(x).rank for x in _tensors(node) if x not in operands]
     if op_name(node) in ("matmul", "linear"):
-        return [*operands] == node.all_input_nodes[:1] and ranks[0] == 2
+        return [*operands] == node.all_input_nodes[:1] and ranks[:1] == [2]
     if op_name(node) in ("softmax", "log_softmax"):
         return (arguments(node) or ())[1:2] == (-1,)
     if has(node, Trait.BROADCASTS):
