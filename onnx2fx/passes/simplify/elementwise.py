@@ -9,10 +9,11 @@ import torch
 from onnx2fx.ir import dims
 from onnx2fx.ir.infer import dim_of
 from onnx2fx.ir.nodes import DEVICE, op_name
+from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, names_with
 from onnx2fx.ir.scalars import unwrap
 from onnx2fx.ir.values import Tensor, call
-from onnx2fx.passes.edit import inputs_of, wrap
+from onnx2fx.passes.edit import inputs_of, same_module, wrap
 from onnx2fx.passes.engine import Rules
 from onnx2fx.passes.pattern import AnyCall, Call, Pattern, either
 from onnx2fx.passes.predicates import broadcasts_into, fill_of, is_float
@@ -37,7 +38,10 @@ def neutral_tensor(x: Tensor, fixed: Tensor, root: Tensor) -> Tensor | None:
     if not broadcasts_into(fixed.shape, x.shape):
         return None
     if not data:  # Keras's dropout mask at a rate of 0 is made for each call
-        return unchanged(x, root) if fill_of(fixed) == neutral else None
+        # One that a list's first layer is given stays, or that layer would differ.
+        maker = notes(fixed.node).origin
+        is_own = (maker and maker.indices) or same_module(fixed.node, root.node)
+        return unchanged(x, root) if is_own and fill_of(fixed) == neutral else None
     if not (data.foldable and 0 < data.numel <= _MAX_READ_ITEMS):
         return None
     is_neutral = _is_plain(data.dtype) and bool((data.read() == neutral).all())
