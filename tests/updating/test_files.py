@@ -191,7 +191,7 @@ def test_weights_in_another_format(tmp_path):
 
 @pytest.mark.parametrize(("factor", "once"), [(2, False), (16, True)])
 def test_a_model_that_makes_large_images_is_checked_once(factor, once, tmp_path):
-    text = """g (float[N, 1, H, W] x) => (y) {
+    text = """g (float[N, 1, 64, 96] x) => (y) {
         c = Conv (x, w)  y = Resize (c, "", by) }"""
     model = parse(
         text, w=randn(1, 1, 1, 1), by=torch.tensor([1.0, 1, factor, factor]).numpy()
