@@ -27,16 +27,18 @@ from onnx2fx.passes.simplify.views import axis_order, permuted
 
 _MIN_FRAMES = 3
 
-Step = tuple[fx.Node, ...]  # one call in each frame
+Copies = tuple[fx.Node, ...]  # one call in each frame
 
 
 class _Run:
     """What leads to a stack, back to the sequences whose frames it starts from."""
 
-    def __init__(self, last: Step) -> None:
+    def __init__(self, last: Copies) -> None:
         self.last = last
-        self.operands: dict[Step, dict[fx.Node, Step]] = {}  # by the first frame's node
-        self.sources: dict[Step, tuple[fx.Node, int]] = {}  # with their axis of time
+        self.operands: dict[
+            Copies, dict[fx.Node, Copies]
+        ] = {}  # by the first frame's node
+        self.sources: dict[Copies, tuple[fx.Node, int]] = {}  # with their axis of time
 
     def trace(self, stack: fx.Node) -> bool:
         """Whether all frames take the same steps, and for this stack alone."""
@@ -79,7 +81,7 @@ def join_frames(graph: fx.Graph) -> None:
 def _joined(run: _Run, stack: fx.Node, rows: dict[fx.Node, Tensor]) -> Tensor:
     """The result as (batch, frames, ...). Most steps need the frames in the batch."""
     sources = {step: _batch_first(*source) for step, source in run.sources.items()}
-    count, values = len(run.last), dict[Step, fx.Node]()
+    count, values = len(run.last), dict[Copies, fx.Node]()
     folds = not run.takes_any_rank or any(x in rows for x, _ in sources.values())
     for step, (x, order) in sources.items():
         if x in rows and order[:2] == [0, 1]:
@@ -97,6 +99,8 @@ def _joined(run: _Run, stack: fx.Node, rows: dict[fx.Node, Tensor]) -> Tensor:
     y = Tensor(values[run.last])
     if not folds:
         return y
+    x, order = next(iter(sources.values()))
+    batch, *others = info(run.last[0]).shape or ()
     # With -1 for the batch, a sequence of another length could pass for more of them.
     whole: Tensor = y.unflatten(0, (_batch_of(x, order[0]), count))
     rows[whole.typed(shape=(batch, count, *others)).node] = y
@@ -131,7 +135,7 @@ def _copy(node: fx.Node, given: dict[fx.Node, fx.Node], shape: Any) -> fx.Node:
     return new
 
 
-def _source(step: Step) -> tuple[fx.Node, int] | None:
+def _source(step: Copies) -> tuple[fx.Node, int] | None:
     """The tensor and the axis, if the step takes each of its frames in turn."""
     key = full_key(step[0]) or []
     axes = [axis for axis, item in enumerate(key) if item != ALL]
@@ -146,7 +150,7 @@ def _source(step: Step) -> tuple[fx.Node, int] | None:
     return (x, axis) if in_turn and Tensor(x).dim_at(axis) == len(step) else None
 
 
-def _operands(step: Step) -> dict[fx.Node, Step] | None:
+def _operands(step: Copies) -> dict[fx.Node, Copies] | None:
     """Those that differ between the frames, if nothing else does."""
     first = step[0]
     if not first.op.startswith("call") or bodies(first) or notes(first).random:
@@ -172,7 +176,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if op_name(user) != "size"]
 
 
-def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
+def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Copies]) -> bool:
     """Whether each row of the result comes from that row of the frames alone."""
     batch, *others = info(node).shape or [None]
     if not others or any((info(x).shape or ())[:1] != (batch,) for x in operands):
@@ -198,7 +202,7 @@ def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
     return kept >= operands.keys() and all(suits)
 
 
-def _takes_any_rank(node: fx.Node, operands: dict[fx.Node, Step]) -> bool:
+def _takes_any_rank(node: fx.Node, operands: dict[fx.Node, Copies]) -> bool:
     """Whether it works along the last axis alone."""
     ranks = [info(x).rank for x in _tensors(node) if x not in operands]
     if op_name(node) in ("matmul", "linear"):
