@@ -24,6 +24,7 @@ _DURATIONS = r"predictor\.(lstm|duration_proj)"
 # Patterns for the parameters that get no gradient. Nor would they in the original.
 NO_GRADIENT = {
     "silero_vad": "8k",  # each sampling rate has a network of its own
+    "tv_fasterrcnn_mobile": r"rpn\.head\.cls_logits",  # they only rank the proposals
     "piper": r"^dp\.",  # durations are rounded
     **dict.fromkeys(("kokoro", "kokoro_encoder"), _DURATIONS),
     "kokoro_quantized": _DURATIONS + r"|\.bias$",  # its convolutions round their biases
