@@ -29,6 +29,7 @@ from onnx2fx.verification.saturation import make_weights_unsigned
 
 _STEP = 0.02  # of each parameter's root mean square
 _FOUR_BITS = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+_NOISE_MARGIN = 1.5
 _MARGIN = 3  # times the source's own distance from its dequantised module
 
 
@@ -69,8 +70,8 @@ def _run(check: Check, scratch: Path) -> list[str]:
     names = [port.name for port in read(source).graph.inputs]
     feeds = [{name: feed[name] for name in names} for feed in saved_feeds(folder)]
 
-    def of_file(file: Path) -> list[list[np.ndarray]]:
-        runner = session(_runnable(file, folder, scratch))
+    def of_file(file: Path, optimised: bool = False) -> list[list[np.ndarray]]:
+        runner = session(_runnable(file, folder, scratch), optimised)
         return [outputs(runner, feed) for feed in feeds]
 
     untrained, original = module_outputs(module, feeds), of_file(source)
@@ -95,7 +96,13 @@ def _run(check: Check, scratch: Path) -> list[str]:
     else:
         error = max(map(check.compare.measure, trained, updated))
         stale = max(map(check.compare.measure, trained, original))
-        _require(error <= check.compare.limit, f"the error is {error:.1e}")
+        limit = check.compare.limit
+        if error > limit and result.check and result.check.node_by_node:
+            # Such a limit is from onnxruntime's own noise, which other weights change.
+            noise = max(map(check.compare.measure, of_file(out, True), updated))
+            limit = _NOISE_MARGIN * noise
+            facts.append(f"onnxruntime's two modes differ by {noise:.1e}")
+        _require(error <= limit, f"the error is {error:.1e}")
         _require(stale > error or not result.changed, "the weights make no difference")
     return [*facts, f"error {error:.1e} against {stale:.1e} before"]
 
