@@ -22,7 +22,8 @@ from onnx2fx.verification.session import OracleError
 
 # Small values show a wrong bias or epsilon, and large ones reach the limit of a clamp.
 # Some models take pixels of 0 to 255.
-_RANGES = [Style(gain=1 / 32), Style(gain=16, centred=True), Style(gain=255)]
+_QUIET = 1 / 32
+_RANGES = [Style(gain=_QUIET), Style(gain=16, centred=True), Style(gain=255)]
 # onnxruntime computes halves as float32, and so overflows later.
 _LARGEST_HALF_GAIN = 16
 _LARGE_IMAGE = 2**20  # numbers
@@ -86,6 +87,9 @@ def find_samples(
     has_branches = any(node.op == "If" for node in graph.all_nodes())
     if has_branches and search.differ(guess, style, switched):
         samples += search.another([guess, *guesses()], switched, first)
+        # The usual range may saturate that branch, which no later sample takes.
+        if search.differ(guess, switched, quiet := replace(switched, gain=_QUIET)):
+            samples += search.another([guess, *guesses()], quiet, first)
     for largest in () if _trusts_integers(graph) else _LARGEST_INTEGERS:
         counted = replace(style, largest=largest)
         if not search.differ(guess, style, counted):

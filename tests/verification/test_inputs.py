@@ -91,6 +91,20 @@ def test_sizes_of_one_kind_differ_if_they_may():
     assert made(together, source=5)["b"].shape == (1, 5)
 
 
+def test_the_other_branch_gets_quiet_inputs_too():
+    model = parse(
+        """g (float[4, 64] x, int64 sr) => (y) {
+            wide = Equal(sr, usual)
+            y = If(wide) <then_branch = a () => (p) { p = Sin(x) },
+                else_branch = b () => (q) { q = Tanh(x) }>
+        }""",
+        usual=np.int64(16000),
+    )
+    samples = find_samples(Oracle(model, read(model)), None, {})
+    spreads = [each.feeds["x"].std() for each in samples if each.feeds["sr"] == 8000]
+    assert spreads == pytest.approx([1, 1 / 32], rel=0.1)
+
+
 def test_an_unusual_size_must_be_given():
     model = parse("g (float[1, ?] x) => (y) { y = Add(x, w) }", w=randn(2, 1, 19))
     assert made(model, **{"x.1": 19})["x"].shape == (1, 19)
