@@ -30,6 +30,7 @@ _SAMPLES = 64
 _ROUNDING_SHARE = 0.01  # of quantised numbers may fall on the other side of a step
 _STATE_STEP = 2 / 255  # of a quantised recurrent state, as a share of its scale
 _SUM_ROUNDING = 1e-6  # of a tensor's scale, also in a part where the terms cancel
+_GATE_ROUNDING = 2e-6  # `x * (1 + erf(x))` is no more exact, however small it gets
 _SMALLEST_HALF = 2.0**-24
 # Kernels compute these to a fixed number of places, not of significant digits.
 _SQUASHING = {"Sigmoid", "Elu", "Celu", "Selu", "Softplus", "LogSoftmax", "LSTM", "GRU"}
@@ -147,9 +148,10 @@ def _step_tolerances(
     found = defaultdict[str, Tolerance](
         lambda: usual if rtol is None else Tolerance(rtol, atol)
     )
-    coarse = coarse_values(graph)
+    coarse, gated = coarse_values(graph), _gated(graph)
     for node in graph.nodes:
         least = atol + ABSOLUTE_ROUNDING * (node.op in _SQUASHING)
+        least += _GATE_ROUNDING * (not gated.isdisjoint(node.outputs))
         for name in node.outputs:
             is_wide = name in values and values[name].itemsize >= 4
             may_round = not is_wide or node.op.startswith("Cast") or node.graphs
@@ -161,6 +163,18 @@ def _step_tolerances(
             elif rtol is None:
                 found[name] = replace(usual, atol=least)
     return found
+
+
+def _gated(graph: Graph) -> set[str]:
+    """The results of a GELU or its kin, and of the steps that spell one out."""
+    left: dict[str, int] = {}  # how many further steps may belong to it
+    for node in graph.nodes:
+        steps = max((left.get(name, 0) for name in node.inputs), default=0)
+        if node.op in ("Erf", "Tanh", "Sigmoid") or "Gelu" in node.op:
+            left[node.outputs[0]] = 0 if "Gelu" in node.op else 3
+        elif steps and node.op in ("Add", "Mul"):
+            left[node.outputs[0]] = steps - 1
+    return {name for name, steps in left.items() if steps < 3}
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -265,6 +265,19 @@ def test_a_random_model_is_neither_passed_nor_failed():
     assert "'draw'" in report.notes[0]
 
 
+def test_the_tail_of_a_gelu_is_no_fault_although_it_has_few_digits():
+    model = parse(
+        """g (float[999] x) => (y) <float root = {1.4142135}, float one = {1},
+            float half = {0.5}> {
+            a = Div(x, root)  e = Erf(a)  b = Add(e, one)  c = Mul(x, b)
+            gelu = Mul(c, half)  n = RandomNormalLike(x)  y = Add(gelu, n)
+        }"""
+    )
+    assert (
+        onnx2fx.verify(model, inputs={"x": np.linspace(-6, -3, 999)}).status == "random"
+    )
+
+
 def test_noise_that_is_switched_off_is_compared():
     assert onnx2fx.verify(parse(NOISY), inputs={"amount": [0.0]}).ok
     model = parse(NOISY.replace("y = Add(a, m)", 'b = Add(a, m) ["end"] y = Tanh(b)'))
