@@ -32,6 +32,7 @@ from onnx2fx.runtime.quantized_layers import Quantizer
 _MAX_STEPS = 80  # of a module that is worth comparing
 _MAX_EXTRA_STEPS = 4
 _MAX_FLAGS = 3
+_MAX_COMPARED = 48  # with each form, or hundreds of forms would take quadratic time
 _MAX_TRIES = 64
 _FLAG = Info(torch.bool, (), host=True)
 
@@ -169,9 +170,10 @@ def add_optional_steps(alike: list[list[Module]], recorded: dict[Any, str]) -> b
     changed = False
     while variants:
         chosen, plan = [variants.pop(0)], None
-        for other in list(variants):
-            names = {recorded.get(v.modules[0].path) for v in (chosen[0], other)}
-            if len(names) == 1 and (wider := _plan([*chosen, other])):
+        name = recorded.get(chosen[0].modules[0].path)
+        others = (v for v in variants if recorded.get(v.modules[0].path) == name)
+        for other in list(itertools.islice(others, _MAX_COMPARED)):
+            if wider := _plan([*chosen, other]):
                 chosen, plan = [*chosen, other], wider
                 variants.remove(other)
         if plan:
