@@ -8,7 +8,14 @@ from onnx2fx.emit import writer
 from onnx2fx.emit.cache_checks import cache_checks
 from onnx2fx.emit.checks import input_checks
 from onnx2fx.emit.nesting import LINE_LENGTH
-from onnx2fx.emit.syntax import call, constant, names_in, parameter_names, qualified
+from onnx2fx.emit.syntax import (
+    call,
+    constant,
+    names_in,
+    or_none,
+    parameter_names,
+    qualified,
+)
 from onnx2fx.ir import cache
 from onnx2fx.ir.cache import CACHE, Layout
 from onnx2fx.ir.identifiers import identifier, unique
@@ -139,7 +146,7 @@ class CacheInterface:
         listed.vararg, listed.kwarg = (ast.arg(a.arg, _TENSOR) for a in (given, named))
         for each in later:
             assert each.annotation
-            each.annotation = ast.BinOp(each.annotation, ast.BitOr(), constant(None))
+            each.annotation = or_none(each.annotation)
         listed.kwonlyargs[:0] = later
         listed.kw_defaults[:0] = [constant(None)] * len(later)
         if later:

@@ -52,7 +52,7 @@ def default_unused(method: ast.FunctionDef) -> set[str]:
     unused = [*takewhile(lambda each: each.arg not in read, method.args.args[:1:-1])]
     for each in unused:
         if isinstance(each.annotation, ast.Name | ast.Subscript):
-            each.annotation = _or_none(each.annotation)
+            each.annotation = syntax.or_none(each.annotation)
     method.args.defaults = [ast.Constant(None)] * len(unused)
     return {each.arg for each in unused}
 
@@ -115,9 +115,5 @@ def _annotation(known: Info) -> ast.expr:
         elif container == "cache":
             tree = ast.Name("Cache")
         else:
-            tree = _or_none(tree)
+            tree = syntax.or_none(tree)
     return tree
-
-
-def _or_none(hint: ast.expr) -> ast.expr:
-    return ast.BinOp(hint, ast.BitOr(), ast.Constant(None))

@@ -121,6 +121,10 @@ def method(
     return ast.FunctionDef(name, listed, body, [], returns)
 
 
+def or_none(hint: ast.expr) -> ast.expr:
+    return ast.BinOp(hint, ast.BitOr(), ast.Constant(None))
+
+
 def parameter_names(method: ast.FunctionDef) -> list[str]:
     return [each.arg for each in (*method.args.args[1:], *method.args.kwonlyargs)]
 

@@ -123,3 +123,8 @@ def _drop_unused_captures(node: fx.Node, position: int, body: fx.Graph) -> None:
     for placeholder in inner:
         if not placeholder.users:
             body.erase_node(placeholder)
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users of its elements, and not just of its shape."""
+    return [user for user in node.users if op_name(user) != "size"]

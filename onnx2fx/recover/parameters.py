@@ -83,9 +83,9 @@ def choose_parameters(
     found: dict[Hole, Any] = {}
     # An optional layer's widths may be the block's, and so may its groups.
     tied = {h.value for h in holes if None in h.value and h.role == "width"}
-    # Widths may follow from a depth, and flags from any size.
     fixed = {hole.value[0] for hole in widths if hole not in varying}
     dilations = {hole.value for hole in varying if hole.role == "dilation"}
+    # Widths may follow from a depth, and flags from any size.
     for hole in sorted(dict.fromkeys(holes), key=lambda hole: _turn(hole, dilations)):
         varies = len(set(hole.values)) > 1
         may_follow = hole.value in tied and hole.role in ("width", "groups")

@@ -155,6 +155,8 @@ class _Search:
         self, guess: Guess, style: Style, first: Sample
     ) -> tuple["_Search", Sample]:
         """With smaller floats, if noise makes a voice draw its words out."""
+        if not self.differ(guess, style, replace(style, gain=_DAMPING)):
+            return self, first
         calmer = replace(self, gain=_DAMPING)
         for sample in calmer.another([guess], style, first):
             if 0 < 4 * _numbers(sample) < _numbers(first):

@@ -15,7 +15,7 @@ from onnx2fx.ir.axes.routes import Axes, Undecided
 from onnx2fx.ir.builder import active
 from onnx2fx.ir.info import Info
 from onnx2fx.ir.keys import ALL
-from onnx2fx.ir.nodes import bodies, info, op_name, stored
+from onnx2fx.ir.nodes import bodies, info, op_name, readers, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.scalars import Scalar
@@ -54,7 +54,7 @@ class _Run:
             else:
                 return False
         inside = {stack, *(node for step in self.operands for node in step)}
-        shared = any(u not in inside for n in inside - {stack} for u in _readers(n))
+        shared = any(u not in inside for n in inside - {stack} for u in readers(n))
         return bool(self.operands) and not shared
 
     @property
@@ -155,7 +155,8 @@ def _operands(step: Copies) -> dict[fx.Node, Copies] | None:
     first = step[0]
     if not first.op.startswith("call") or bodies(first) or notes(first).random:
         return None
-    if any(_form(node) != _form(first) for node in step[1:]):
+    form = _form(first)
+    if any(_form(node) != form for node in step[1:]):
         return None
     columns = zip(*map(_tensors, step), strict=True)
     return {c[0]: c for c in columns if len({stored(n) or n for n in c}) > 1}
@@ -170,10 +171,6 @@ def _form(node: fx.Node) -> Any:
     given = fx.map_arg((node.args, node.kwargs), lambda n: [slots.get(n, n)])
     settings = None if op_name(node) == "reshape" else given  # its shape says all
     return node.op, node.target, notes(node).member, info(node), settings
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if op_name(user) != "size"]
 
 
 def _keeps_rows(node: fx.Node, operands: dict[fx.Node, Copies]) -> bool:

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from onnx2fx.ir import dims
 from onnx2fx.ir.layer import Layer
-from onnx2fx.ir.nodes import all_nodes, info, op_name, remove_dead_code, stored
+from onnx2fx.ir.nodes import all_nodes, info, op_name, readers, remove_dead_code, stored
 from onnx2fx.ir.notes import notes
 from onnx2fx.ir.ops import Trait, has
 from onnx2fx.ir.program import Program
@@ -22,7 +22,6 @@ from onnx2fx.recover.quantized.tensors import (
     BYTES,
     Codes,
     own_copy,
-    readers,
     stored_operands,
     twin,
 )

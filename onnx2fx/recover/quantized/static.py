@@ -12,6 +12,7 @@ from onnx2fx.ir.nodes import (
     layer,
     op_name,
     read_stored,
+    readers,
     remove_dead_code,
     replace,
     stored,
@@ -25,7 +26,7 @@ from onnx2fx.recover.affine import channel_shape, with_stored
 from onnx2fx.recover.layers import become_layer, count_uses
 from onnx2fx.recover.quantized.activations import Activations
 from onnx2fx.recover.quantized.integer import make_integer_layer
-from onnx2fx.recover.quantized.tensors import Codes, own_copy, readers, twin
+from onnx2fx.recover.quantized.tensors import Codes, own_copy, twin
 from onnx2fx.runtime import quantized_layers as layers
 from onnx2fx.runtime.integer_layers import IntegerDense, IntegerLinear
 

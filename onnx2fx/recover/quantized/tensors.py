@@ -136,11 +136,6 @@ def own_copy(data: Stored, shape: tuple[int, ...]) -> Stored:
     return data.with_recipe(data.reshaped(shape).recipe)
 
 
-def readers(node: fx.Node) -> list[fx.Node]:
-    """The users of its elements, and not just of its shape."""
-    return [user for user in node.users if op_name(user) != "size"]
-
-
 def stored_operands(args: tuple[Any, ...], count: int) -> list[Stored | None] | None:
     """With None for each that is left out. None if any is computed."""
     if len(args) > count or any(arg is not None and not stored(arg) for arg in args):
